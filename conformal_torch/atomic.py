@@ -1,0 +1,25 @@
+"""Writes a file so that readers see the old one or the whole new one."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Gives a temporary path beside `path`, which takes its place only if the block ends without an error."""
+    destination = Path(path).resolve()  # Through a link, so that the link survives.
+    if not destination.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: the folder {destination.parent} does not exist")
+    if destination.exists() and not destination.is_file():
+        raise OSError(f"cannot write {path}: it exists and is not an ordinary file")
+    temporary = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield temporary
+        with temporary.open("rb+") as written:
+            os.fsync(written.fileno())
+        temporary.replace(destination)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,60 @@
+"""Turns what callers pass into checked tensors."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array = Any
+"""A tensor, a NumPy array of any real dtype, or anything that `numpy.asarray` makes one of."""
+
+_WITHOUT_ARITHMETIC = (torch.uint16, torch.uint32, torch.uint64)
+
+
+def as_tensor(values: Array, name: str) -> Tensor:
+    """A real tensor with no graph. It may share memory with `values`: clone it before keeping it."""
+    tensor = values.detach() if isinstance(values, Tensor) else _from_numpy(values, name)
+    if tensor.is_complex():
+        raise ValueError(f"{name} must hold real numbers, but has dtype {tensor.dtype}")
+    if tensor.device.type == "mps":  # Scores are float64, which MPS lacks.
+        tensor = tensor.cpu()
+    return tensor.double() if tensor.dtype in _WITHOUT_ARITHMETIC else tensor
+
+
+def _from_numpy(values: Array, name: str) -> Tensor:
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{name} is not an array of numbers: {error}") from error
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold real numbers, but is a {type(values).__name__} of dtype {array.dtype}")
+    # Torch takes neither long doubles, nor foreign byte order, nor negative strides.
+    dtype = np.dtype(np.float64) if array.dtype.itemsize > 8 else array.dtype.newbyteorder("=")
+    array = np.asarray(array, dtype=dtype, order="C")
+    if any(stride < 0 for stride in array.strides):
+        array = array.copy()
+    with warnings.catch_warnings():
+        # Read-only arrays (memory maps, table columns) are fine: inputs are never written.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
+
+
+def refuse_rows(bad: Tensor, problem: str, advice: str = "") -> None:
+    """Raises, with their number and the first one, if any rows of the bool `[B, ...]` tensor `bad` are marked."""
+    if not bad.any():
+        return
+    rows = bad.reshape(len(bad), -1).any(dim=1).nonzero().flatten()
+    where = f"{problem} in {len(rows)} of {len(bad)} rows, first in row {int(rows[0])}"
+    raise ValueError(f"{where}; {advice}" if advice else where)
+
+
+def row_thresholds(threshold: float | Array, rows: int, device: torch.device) -> Tensor:
+    """One float64 threshold per row, from one number or from `[B]` numbers."""
+    thresholds = as_tensor(threshold, "threshold").to(device, torch.float64, copy=True)
+    if thresholds.shape not in ((), (rows,)):
+        raise ValueError(f"threshold has shape {tuple(thresholds.shape)}, but must be one number or {rows}, one a row")
+    if thresholds.isnan().any():
+        raise ValueError("threshold is NaN")
+    return thresholds.expand(rows)
