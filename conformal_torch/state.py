@@ -1,5 +1,6 @@
 """Takes objects apart into JSON and tensors, and builds them again, without pickle."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,6 +8,8 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
+
+import conformal_torch
 
 State = dict[str, Any]
 """Values are JSON scalars, tensors, `Storable` objects, functions, and lists and string-keyed dicts of these."""
@@ -81,9 +84,7 @@ def decode(encoded: Encoded) -> Any:
     def visit(node: Any) -> Any:
         match node:
             case {"kind": kind, "state": state}:
-                if kind not in Storable._classes:
-                    raise ValueError(f"it holds a {kind!r}: import the class of that kind, or upgrade conformal_torch")
-                return Storable._classes[kind].from_state(visit({"dict": state}))
+                return _class_of(kind).from_state(visit({"dict": state}))
             case {"tensor": name}:
                 return encoded.tensors[name]
             case {"function": name}:
@@ -97,3 +98,14 @@ def decode(encoded: Encoded) -> Any:
         return node
 
     return visit(encoded.tree)
+
+
+def _class_of(kind: str) -> type[Storable]:
+    # The package's own classes load on first use, and name their kind only then.
+    for name in conformal_torch.__all__:
+        if kind not in Storable._classes:
+            with contextlib.suppress(ModuleNotFoundError):
+                getattr(conformal_torch, name)
+    if kind not in Storable._classes:
+        raise ValueError(f"it holds a {kind!r}: import the class of that kind, or upgrade conformal_torch")
+    return Storable._classes[kind]

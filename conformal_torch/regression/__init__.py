@@ -1,0 +1,1 @@
+"""Regions for multi-output regression: ellipsoids and boxes."""
