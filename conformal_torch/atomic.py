@@ -1,6 +1,7 @@
 """Writes a file so that readers see the old one or the whole new one."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,11 +16,14 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise FileNotFoundError(f"cannot write {path}: the folder {destination.parent} does not exist")
     if destination.exists() and not destination.is_file():
         raise OSError(f"cannot write {path}: it exists and is not an ordinary file")
-    temporary = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.partial")
+    # The name is cut, so that the longest legal one still has room for the suffix.
+    temporary = destination.with_name(f".{destination.name[:50]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield temporary
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
+        if destination.exists():
+            shutil.copymode(destination, temporary)  # A private file stays private.
         temporary.replace(destination)
     finally:
         temporary.unlink(missing_ok=True)

@@ -1,6 +1,8 @@
 """Group names, as callers give them, and the rows of each."""
 
+import math
 from collections import defaultdict
+from collections.abc import Mapping, Set, Sized
 from numbers import Integral
 
 import torch
@@ -14,7 +16,7 @@ Group = str | None
 
 def group_name(group: object) -> str:
     """Integers become text, so that `7` from a tensor and `"7"` from a spreadsheet are one group."""
-    if hasattr(group, "item"):
+    if hasattr(group, "item") and math.prod(getattr(group, "shape", ())) == 1:
         group = group.item()
     if isinstance(group, str):
         return group
@@ -25,11 +27,17 @@ def group_name(group: object) -> str:
 
 def group_names(groups: Array, rows: int) -> list[str]:
     """The group of each of `rows` rows."""
-    if isinstance(groups, str) or not hasattr(groups, "__len__") or getattr(groups, "ndim", 1) != 1:
+    flat = isinstance(groups, Sized) and not isinstance(groups, str | bytes | Set | Mapping)
+    if not flat or getattr(groups, "ndim", 1) != 1:
         raise ValueError(f"groups must be a flat sequence with one name for each of the {rows} rows")
     if len(groups) != rows:
         raise ValueError(f"groups has {len(groups)} entries, but there are {rows} rows")
-    return [group_name(group) for group in (groups.tolist() if hasattr(groups, "tolist") else groups)]
+    entries = groups.tolist() if hasattr(groups, "tolist") else list(groups)
+    try:
+        names = {group: group_name(group) for group in dict.fromkeys(entries)}
+    except TypeError as error:
+        raise ValueError(f"groups must be strings or integers, one a row: {error}") from error
+    return [names[group] for group in entries]
 
 
 def rows_by_group(groups: Array | None, rows: int) -> dict[Group, Tensor]:

@@ -26,8 +26,12 @@ def as_tensor(values: Array, name: str) -> Tensor:
 def _from_numpy(values: Array, name: str) -> Tensor:
     try:
         array = np.asarray(values)
+        if array.dtype == object:  # What a table gives when its columns differ in type.
+            array = np.array(array.tolist())
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{name} is not an array of numbers: {error}") from error
+    if np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked entries: fill them in, or leave their rows out")
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold real numbers, but is a {type(values).__name__} of dtype {array.dtype}")
     # Torch takes neither long doubles, nor foreign byte order, nor negative strides.

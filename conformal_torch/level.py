@@ -8,10 +8,10 @@ from torch import Tensor
 
 def exact_alpha(alpha: float) -> Fraction:
     """α as the decimal that the caller wrote: in floats, ⌈(n+1)(1−α)⌉ is sometimes off by one."""
-    written = alpha.detach().cpu().numpy().squeeze() if isinstance(alpha, Tensor) else alpha
     try:
-        exact = Fraction(str(written))
-    except ValueError:
+        # NumPy prints the shortest decimal for the tensor's own precision, so a float32 0.1 is one tenth.
+        exact = Fraction(str(alpha.detach().cpu().numpy().squeeze() if isinstance(alpha, Tensor) else alpha))
+    except (TypeError, ValueError, ZeroDivisionError):
         exact = None
     if exact is None or not 0 < exact < 1:
         raise ValueError(f"alpha must be a number strictly between 0 and 1 (0.1 asks for 90% coverage), got {alpha!r}")

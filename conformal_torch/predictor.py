@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from fractions import Fraction
@@ -12,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from conformal_torch.errors import ConformalWarning, StaleCalibrationError
+from conformal_torch.errors import StaleCalibrationError, warn
 from conformal_torch.groups import Group, rows_by_group
 from conformal_torch.inputs import Array, as_tensor, refuse_rows
 from conformal_torch.level import conformal_rank, exact_alpha, rows_needed
@@ -38,7 +37,8 @@ class Predictor(Storable, ABC):
         self.metadata: dict[str, Any] = {}
         """JSON values of the caller's, saved with the calibration."""
         self._calibration: dict[Group, Tensor] | None = None
-        self._calibrated_fit = 0
+        self._calibrated_fits: list[int] = []
+        self._known_thresholds: dict[tuple[Group, Fraction], Tensor] = {}
 
     def scores(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
         """All that calibration needs of these rows: float64 `[B, ...]`. Keep these rather than the outputs."""
@@ -46,7 +46,7 @@ class Predictor(Storable, ABC):
 
     def join_scores(self, batches: Sequence[Tensor]) -> Tensor:
         """The `scores` of several batches as one tensor."""
-        return torch.cat(list(batches)) if batches else torch.empty(0, dtype=torch.float64)
+        return torch.cat(list(batches)) if len(batches) else torch.empty(0, dtype=torch.float64)
 
     def calibrate(
         self, preds: Array, target: Array, *, features: Array | None = None, groups: Array | None = None
@@ -56,22 +56,16 @@ class Predictor(Storable, ABC):
         With `groups` (a string or an integer per row), each group gets its own threshold and its own guarantee.
         """
         scores = self.scores(preds, target, features=features)
-        if self.score._fitted_rows is not None and self.score._fitted_rows.matches(preds, target):
-            warnings.warn(
-                "the score was fitted on the same rows that now calibrate it, which voids the coverage guarantee: "
-                "fit and calibrate on different rows",
-                ConformalWarning,
-                stacklevel=2,
-            )
+        self._warn_if_fitted_on(self.score, preds, target)
         return self.calibrate_scores(scores, groups=groups)
 
     def calibrate_scores(self, scores: Array, *, groups: Array | None = None) -> Self:
         """`calibrate`, from `scores` that were computed batch by batch."""
         scores = as_tensor(scores, "scores").to("cpu", torch.float64)
+        rows = rows_by_group(groups, self._count_rows(scores, "scores"))
         refuse_rows(scores.isnan(), "scores are NaN")
-        rows = rows_by_group(groups, len(scores))
         self._calibration = {group: self._arrange(scores[index]) for group, index in rows.items()}
-        self._calibrated_fit = self.score._fit_count
+        self._calibrated_fits, self._known_thresholds = self._fits(), {}
         self.fingerprint = None
         return self
 
@@ -83,7 +77,7 @@ class Predictor(Storable, ABC):
 
     @abstractmethod
     def covered(self, scores: Tensor, *, alpha: float = 0.1, groups: Array | None = None) -> Tensor:
-        """float64 `[B]`, from held-out rows' `scores`: the quantity whose mean the rule keeps at 1 − `alpha` or more."""
+        """float64 `[B]`, from held-out rows' `scores`: the quantity whose mean the rule keeps at least 1 − α."""
 
     def threshold(self, alpha: float = 0.1, *, group: str | int | None = None) -> float:
         """The largest score that a region admits; inf when there are too few calibration rows.
@@ -130,11 +124,15 @@ class Predictor(Storable, ABC):
 
     @classmethod
     def from_state(cls, state: State) -> Self:
-        predictor = cls(state["score"])
+        predictor = cls._uncalibrated(state)
         predictor._calibration = dict(zip(state["groups"], state["calibration_scores"], strict=True))
-        predictor._calibrated_fit = predictor.score._fit_count
+        predictor._calibrated_fits = predictor._fits()
         predictor.fingerprint, predictor.metadata = state["fingerprint"], state["metadata"]
         return predictor
+
+    @classmethod
+    def _uncalibrated(cls, state: State) -> Self:
+        return cls(state["score"])
 
     @abstractmethod
     def _arrange(self, scores: Tensor) -> Tensor:
@@ -147,10 +145,13 @@ class Predictor(Storable, ABC):
     def _rows_needed(self, alpha: Fraction) -> int:
         return rows_needed(alpha)
 
+    def _fits(self) -> list[int]:
+        return [self.score._fit_count]
+
     def _calibrated(self) -> dict[Group, Tensor]:
         if self._calibration is None:
             raise ValueError("the predictor is not calibrated: call calibrate(preds, target) first")
-        if self._calibrated_fit != self.score._fit_count:
+        if self._calibrated_fits != self._fits():
             raise StaleCalibrationError("the score was fitted again after calibration: call calibrate again")
         return self._calibration
 
@@ -177,9 +178,27 @@ class Predictor(Storable, ABC):
         sizes = {group: len(calibration.get(group, ())) for group in groups}
         too_small = {group: size for group, size in sizes.items() if size < needed}
         if too_small:
-            warnings.warn(_too_few_rows(too_small, needed, level), ConformalWarning, stacklevel=4)
+            warn(_too_few_rows(too_small, needed, level))
         everything = torch.tensor(math.inf, dtype=torch.float64)
-        return [everything if group in too_small else self._threshold_of(calibration[group], level) for group in groups]
+        for group in groups:
+            if group not in too_small and (group, level) not in self._known_thresholds:
+                self._known_thresholds[group, level] = self._threshold_of(calibration[group], level)
+        return [self._known_thresholds.get((group, level), everything) for group in groups]
+
+    @staticmethod
+    def _count_rows(values: Array, name: str = "preds") -> int:
+        tensor = as_tensor(values, name)
+        if tensor.ndim == 0:
+            raise ValueError(f"{name} is a single number, but must have one entry a row")
+        return len(tensor)
+
+    @staticmethod
+    def _warn_if_fitted_on(score: Score, preds: Array, target: Array) -> None:
+        if score._fitted_rows is not None and score._fitted_rows.matches(preds, target):
+            warn(
+                "the score was fitted on the same rows that now calibrate it, which voids the coverage guarantee: "
+                "fit and calibrate on different rows"
+            )
 
 
 class ConformalPredictor(Predictor, kind="conformal_predictor"):
@@ -207,7 +226,7 @@ class ConformalPredictor(Predictor, kind="conformal_predictor"):
 
         With `non_empty`, a region that would be empty holds the row's best output instead, which only adds coverage.
         """
-        rows = _count_rows(preds)
+        rows = self._count_rows(preds)
         thresholds = self._thresholds(alpha, groups, rows)
         if non_empty:
             thresholds = torch.maximum(thresholds, self.score.lowest(preds, features=features).cpu())
@@ -219,7 +238,7 @@ class ConformalPredictor(Predictor, kind="conformal_predictor"):
         self, preds: Array, target: Array, *, features: Array | None = None, groups: Array | None = None
     ) -> Tensor:
         """float64 `[B]`: (1 + number of calibration scores ≥ this score) / (n + 1). Above α, a target is covered."""
-        rows = _count_rows(preds)
+        rows = self._count_rows(preds)
         return self._ranking(groups, rows)(self.scores(preds, target, features=features), torch.arange(rows))
 
     def covered(self, scores: Tensor, *, alpha: float = 0.1, groups: Array | None = None) -> Tensor:
@@ -252,13 +271,6 @@ def _p_values(sorted_scores: list[Tensor], group_of_row: Tensor, scores: Tensor,
         n = len(calibration)
         p_values[index] = (1 + n - torch.searchsorted(calibration, flat[index])).double() / (n + 1)
     return p_values.reshape(scores.shape).to(scores.device)
-
-
-def _count_rows(preds: Array) -> int:
-    tensor = as_tensor(preds, "preds")
-    if tensor.ndim == 0:
-        raise ValueError("preds is a single number, but must have one entry a row")
-    return len(tensor)
 
 
 def _too_few_rows(sizes: dict[Group, int], needed: int, alpha: Fraction) -> str:

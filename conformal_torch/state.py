@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,23 +56,32 @@ def encode(root: Storable) -> Encoded:
     encoded = Encoded()
 
     def visit(value: Any, path: tuple[str, ...]) -> Any:
+        name = ".".join(path)
+        if isinstance(value, np.generic):  # NumPy's scalars are neither JSON nor allowed in a weights-only checkpoint.
+            value = value.item()
         if isinstance(value, Storable):
             if value._kind is None:
                 raise ValueError(f'{type(value).__name__} cannot be stored: its class statement has no kind="..."')
             return {"kind": value._kind, "state": visit(value.state(), path)["dict"]}
         if isinstance(value, Tensor):
+            if name in encoded.tensors:
+                raise ValueError(f"cannot store two tensors as {name}: take the dot out of one's key")
             with torch.inference_mode(False):  # Tensors made in inference mode break whoever updates them later.
-                encoded.tensors[".".join(path)] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
-            return {"tensor": ".".join(path)}
+                encoded.tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
+            return {"tensor": name}
         if isinstance(value, dict):
+            if not all(isinstance(key, str) for key in value):
+                raise ValueError(f"cannot store {name}: its keys must be strings, but are {list(value)!r}")
             return {"dict": {key: visit(item, (*path, key)) for key, item in value.items()}}
         if isinstance(value, list | tuple):
             return [visit(item, (*path, str(position))) for position, item in enumerate(value)]
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": str(value)}
         if callable(value):
-            encoded.functions[".".join(path)] = value
-            return {"function": ".".join(path)}
+            encoded.functions[name] = value
+            return {"function": name}
+        if not isinstance(value, str | int | float | None):
+            raise ValueError(f"cannot store {name}: it is a {type(value).__name__}, not a JSON value or a tensor")
         return value
 
     encoded.tree = visit(root, ())

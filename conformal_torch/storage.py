@@ -56,14 +56,19 @@ def load(path: str | os.PathLike[str]) -> Predictor:
     if header.get("sha256") != _checksum(tree, tensors):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum")
     try:
-        return decode(Encoded(json.loads(tree), tensors))
+        predictor = decode(Encoded(json.loads(tree), tensors))
+    except KeyError as error:
+        raise ValueError(f"cannot load {path}: it lacks the entry {error}") from error
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from error
+    if not isinstance(predictor, Predictor):
+        raise ValueError(f"cannot load {path}: it holds a {type(predictor).__name__}, not a predictor")
+    return predictor
 
 
 def _check_format(header: dict[str, str], path: str | os.PathLike[str]) -> None:
     version = header.get("format_version", "")
-    if header.get("format") != FORMAT or not version.isdecimal():
+    if header.get("format") != FORMAT or not version.isdecimal() or int(version) < 1:
         raise ValueError(f"{path} is not a conformal_torch calibration file, or its header is damaged")
     if int(version) > FORMAT_VERSION:
         raise ValueError(
