@@ -1,0 +1,1 @@
+"""Calibration rules other than the split conformal one of `ConformalPredictor`."""

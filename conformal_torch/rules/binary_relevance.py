@@ -1,0 +1,76 @@
+"""One conformal predictor per label, joined by the union bound."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Self
+
+from torch import Tensor
+
+from conformal_torch.inputs import Array
+from conformal_torch.level import conformal_rank, rows_needed
+from conformal_torch.predictor import Predictor
+from conformal_torch.rules.label_boxes import LabelBoxes
+from conformal_torch.rules.label_costs import LabelErrorScore
+from conformal_torch.state import State
+
+
+class BinaryRelevancePredictor(Predictor, kind="binary_relevance_predictor"):
+    """Calls each of `c` labels present, absent or undecided, by a conformal predictor of its own at level α / c.
+
+    Each label's true value is allowed with probability at least 1 − α / c, so the whole label set is in the box with
+    probability at least 1 − α, if the calibration rows and the new row are exchangeable and unseen by the model. Both
+    are means over all rows: a rare label may be missed in most of the rows that have it. It needs c / α − 1
+    calibration rows, keeps `c` numbers for each, and its boxes are far larger than `InteractionScore`'s sets.
+
+    `inputs` is `"logits"` or `"probabilities"`. `preds` and the 0/1 `target` are `[B, c]`.
+
+    >>> predictor = BinaryRelevancePredictor(inputs="probabilities")
+    >>> _ = predictor.calibrate([[0.9, 0.3]] * 19, [[1, 1]] * 19)
+    >>> boxes = predictor.predict([[0.95, 0.5]], alpha=0.1)
+    >>> boxes.certain.tolist(), boxes.possible.tolist()
+    ([[True, False]], [[True, True]])
+    """
+
+    score: LabelErrorScore
+
+    def __init__(self, inputs: str = "logits", label_names: Sequence[str] | None = None) -> None:
+        super().__init__(LabelErrorScore(inputs, label_names))
+
+    def scores(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
+        """float64 `[B, c]`: each label's error |ŷ − y|, or for logits its logit."""
+        return self.score.label_scores(preds, target)
+
+    def predict(
+        self, preds: Array, *, alpha: float = 0.1, features: Array | None = None, groups: Array | None = None
+    ) -> LabelBoxes:
+        """Each row's `.certain` and `.possible` labels. Its `.threshold` is the largest of the labels' own."""
+        outputs = self.score.outputs(preds, self._n_labels())
+        return self.score.boxes(outputs, self._label_thresholds(alpha, groups, len(outputs)))
+
+    def covered(self, scores: Tensor, *, alpha: float = 0.1, groups: Array | None = None) -> Tensor:
+        """float64 `[B]`: 1 where a row with these `scores` would be in its box, else 0."""
+        if not len(scores):
+            return scores.new_empty(0).double()
+        return (scores <= self._label_thresholds(alpha, groups, len(scores)).to(scores.device)).all(dim=1).double()
+
+    @classmethod
+    def _uncalibrated(cls, state: State) -> Self:
+        return cls(state["score"].inputs, state["score"].label_names)
+
+    def _label_thresholds(self, alpha: float, groups: Array | None, rows: int) -> Tensor:
+        thresholds = self._thresholds(alpha, groups, rows)
+        return thresholds if thresholds.ndim == 2 else thresholds[:, None]  # One inf a row, if no group is usable.
+
+    def _n_labels(self) -> int | None:
+        return next((scores.shape[1] for scores in self._calibrated().values() if len(scores)), self.score.n_labels)
+
+    def _arrange(self, scores: Tensor) -> Tensor:
+        if len(scores) and (scores.ndim != 2 or self.score.n_labels not in (None, scores.shape[1])):
+            raise ValueError(f"scores has shape {tuple(scores.shape)}, but must have one column for each label")
+        return scores.sort(dim=0).values
+
+    def _rows_needed(self, alpha: Fraction) -> int:
+        return rows_needed(alpha / (self._n_labels() or 1))
+
+    def _threshold_of(self, arranged: Tensor, alpha: Fraction) -> Tensor:
+        return arranged[conformal_rank(len(arranged), alpha / arranged.shape[1]) - 1]

@@ -1,0 +1,107 @@
+"""Scores that price each label on its own, and take a label set's worst label."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from conformal_torch.inputs import Array, as_tensor, refuse_rows, row_thresholds
+from conformal_torch.protocols import Score
+from conformal_torch.rules.label_boxes import LabelBoxes, true_labels
+from conformal_torch.state import State
+
+_LARGEST = torch.finfo(torch.float64).max
+
+
+class PerLabelScore(Score):
+    """The largest of a label set's per-label costs. There is nothing to fit."""
+
+    learns_from_preds = False
+
+    def __init__(self, inputs: str = "logits", label_names: Sequence[str] | None = None) -> None:
+        if inputs not in ("logits", "probabilities"):
+            raise ValueError(f'inputs must be "logits" or "probabilities", got {inputs!r}')
+        self.inputs = inputs
+        self.label_names = None if label_names is None else [str(name) for name in label_names]
+        if isinstance(label_names, str) or len(set(self.label_names or ())) != len(self.label_names or ()):
+            raise ValueError("label_names must be a list of names, all different")
+
+    @property
+    def n_labels(self) -> int | None:
+        """The number of label names, if they were given."""
+        return None if self.label_names is None else len(self.label_names)
+
+    @property
+    def is_fitted(self) -> bool:
+        return True
+
+    def fit(self, *, target: Array, preds: Array | None = None, features: Array | None = None, **more: Any) -> Self:
+        """Learns nothing, so it neither outdates a calibration nor uses up rows."""
+        return self
+
+    def _fit(self, *, target: Array, preds: Array | None, features: Array | None) -> None:
+        pass
+
+    def outputs(self, preds: Array, n_labels: int | None = None) -> Tensor:
+        """`preds`, checked, as finite float64 `[B, c]`."""
+        outputs = as_tensor(preds, "preds")
+        if outputs.ndim != 2 or outputs.shape[1] == 0:
+            raise ValueError(f"preds has shape {tuple(outputs.shape)}, but must be [rows, labels]")
+        for expected in (n_labels, self.n_labels):
+            if expected is not None and outputs.shape[1] != expected:
+                raise ValueError(f"preds has shape {tuple(outputs.shape)}, but the predictor has {expected} labels")
+        refuse_rows(outputs.isnan(), "preds is NaN")
+        if self.inputs == "probabilities":
+            refuse_rows((outputs < 0) | (outputs > 1), "preds is outside [0, 1]", 'for logits, pass inputs="logits"')
+        # Infinite costs are reserved: −inf for a label that does not count, +inf for the whole space.
+        return outputs.double().clamp(-_LARGEST, _LARGEST)
+
+    @abstractmethod
+    def costs(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Each label's cost when present, and when absent. Both broadcast to `[B, c]`."""
+
+    def label_scores(self, preds: Array, target: Array) -> Tensor:
+        """float64 `[B, c]`: what each label's true value costs."""
+        outputs = self.outputs(preds)
+        return torch.where(true_labels(target, outputs), *self.costs(outputs))
+
+    def score(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
+        return self.label_scores(preds, target).amax(dim=1)
+
+    def lowest(self, preds: Array, *, features: Array | None = None) -> Tensor:
+        return torch.minimum(*self.costs(self.outputs(preds))).amax(dim=1)
+
+    def region(self, preds: Array, threshold: float | Array, *, features: Array | None = None) -> LabelBoxes:
+        outputs = self.outputs(preds)
+        return self.boxes(outputs, row_thresholds(threshold, len(outputs), outputs.device)[:, None])
+
+    def boxes(self, outputs: Tensor, thresholds: Tensor) -> LabelBoxes:
+        """The region of checked `outputs`, for `thresholds` of shape `[B, 1]` or `[B, c]`."""
+        present, absent = self.costs(outputs)
+        thresholds = thresholds.to(outputs.device)
+        certain = (absent > thresholds).expand_as(outputs).contiguous()
+        return LabelBoxes(certain, present <= thresholds, thresholds.amax(dim=1), self.label_names)
+
+    def state(self) -> State:
+        return {"inputs": self.inputs, "label_names": self.label_names}
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        return cls(state["inputs"], state["label_names"])
+
+
+class LabelErrorScore(PerLabelScore, kind="label_error_score"):
+    """A label costs |ŷ − y|. For logits it costs the logit of that, which ranks alike and never saturates."""
+
+    def costs(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        return (-outputs if self.inputs == "logits" else 1 - outputs), outputs
+
+
+class MissedLabelScore(PerLabelScore, kind="missed_label_score"):
+    """A present label costs minus its output. An absent one never counts, because listing it misses nothing."""
+
+    def costs(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        return -outputs, outputs.new_full((), -math.inf)

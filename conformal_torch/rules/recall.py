@@ -1,0 +1,129 @@
+"""Conformal risk control for the share of true labels that a list misses."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from conformal_torch.inputs import Array, as_tensor
+from conformal_torch.predictor import Predictor
+from conformal_torch.rules.label_boxes import LabelBoxes
+from conformal_torch.rules.label_costs import MissedLabelScore
+from conformal_torch.state import State
+
+_PADDING = -math.inf
+
+
+class RecallPredictor(Predictor, kind="recall_predictor"):
+    """One list of labels per row, which misses on average at most a share α of the row's true labels.
+
+    A label is listed when its output reaches a cutoff: the highest at which (Σ missed shares + 1) / (n + 1) ≤ α over
+    the `n` calibration rows, in exact arithmetic. The guarantee needs the calibration rows and the new row to be
+    exchangeable, and unseen by the model. It is about a mean over rows, in which a row without labels misses nothing;
+    it does not say that a list holds all of a row's labels.
+
+    `inputs` is `"logits"` or `"probabilities"`. `preds` and the 0/1 `target` are `[B, c]`.
+
+    >>> predictor = RecallPredictor(inputs="probabilities", label_names=["fire", "smoke", "noise"])
+    >>> _ = predictor.calibrate([[0.9, 0.4, 0.1]] * 19, [[1, 1, 0]] * 19)
+    >>> predictor.predict([[0.5, 0.3, 0.8]], alpha=0.1).names(0)
+    ['fire', 'noise']
+    """
+
+    score: MissedLabelScore
+
+    def __init__(self, inputs: str = "logits", label_names: Sequence[str] | None = None) -> None:
+        super().__init__(MissedLabelScore(inputs, label_names))
+        self._n_labels: int | None = None
+
+    def scores(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
+        """float64 `[B, k]`: minus the outputs of each row's true labels, padded with −inf to the longest row."""
+        costs = self.score.label_scores(preds, target)
+        counted = costs != _PADDING
+        lengths = counted.sum(dim=1, keepdim=True)
+        width = int(lengths.max()) if len(costs) else 0
+        packed = costs.new_full((len(costs), width), _PADDING)
+        return packed.masked_scatter_(torch.arange(width, device=costs.device) < lengths, costs[counted])
+
+    def join_scores(self, batches: Sequence[Tensor]) -> Tensor:
+        filled = [batch for batch in batches if len(batch)]
+        if not filled:
+            return torch.empty(0, 0, dtype=torch.float64)
+        width = max(batch.shape[1] for batch in filled)
+        return torch.cat(
+            [torch.nn.functional.pad(batch, (0, width - batch.shape[1]), value=_PADDING) for batch in filled]
+        )
+
+    def calibrate(
+        self, preds: Array, target: Array, *, features: Array | None = None, groups: Array | None = None
+    ) -> Self:
+        super().calibrate(preds, target, features=features, groups=groups)
+        self._n_labels = as_tensor(preds, "preds").shape[1]
+        return self
+
+    def calibrate_scores(self, scores: Array, *, groups: Array | None = None) -> Self:
+        super().calibrate_scores(scores, groups=groups)
+        self._n_labels = None  # The packed scores do not say.
+        return self
+
+    def predict(
+        self,
+        preds: Array,
+        *,
+        alpha: float = 0.1,
+        features: Array | None = None,
+        groups: Array | None = None,
+        non_empty: bool = False,
+    ) -> LabelBoxes:
+        """Each row's list, as `.possible` (bool `[B, c]`) or `.names(row)`.
+
+        With `non_empty`, a list that would be empty holds the label with the highest output, and any that tie with it.
+        """
+        outputs = self.score.outputs(preds, self._n_labels)
+        thresholds = self._thresholds(alpha, groups, len(outputs)).to(outputs.device)
+        if non_empty:
+            thresholds = torch.maximum(thresholds, -outputs.amax(dim=1))
+        return self.score.boxes(outputs, thresholds[:, None])
+
+    def cutoff(self, alpha: float = 0.1, *, group: str | int | None = None) -> float:
+        """The lowest logit or probability that is listed, which is minus `threshold`."""
+        return -self.threshold(alpha, group=group)
+
+    def covered(self, scores: Tensor, *, alpha: float = 0.1, groups: Array | None = None) -> Tensor:
+        """float64 `[B]`: the recall of rows with these `scores`."""
+        missed = scores > self._thresholds(alpha, groups, len(scores)).to(scores.device)[:, None]
+        return 1 - missed.sum(dim=1).double() / (scores != _PADDING).sum(dim=1).clamp(min=1)
+
+    def state(self) -> State:
+        return {**super().state(), "n_labels": self._n_labels}
+
+    @classmethod
+    def _uncalibrated(cls, state: State) -> Self:
+        predictor = cls(state["score"].inputs, state["score"].label_names)
+        predictor._n_labels = state["n_labels"]
+        return predictor
+
+    def _arrange(self, scores: Tensor) -> Tensor:
+        if scores.ndim != 2:
+            raise ValueError(f"scores has shape {tuple(scores.shape)}, but must be [rows, k], as `scores` returns")
+        return scores
+
+    def _threshold_of(self, arranged: Tensor, alpha: Fraction) -> Tensor:
+        counted = arranged != _PADDING
+        lengths = counted.sum(dim=1)
+        costs, order = arranged[counted].sort(descending=True)
+        row_lengths = lengths.repeat_interleave(lengths)[order]
+        allowed = alpha * (len(arranged) + 1) - 1
+
+        def missed_shares(misses: int) -> Fraction:
+            # Counted by row length, because a float sum of thirds and sevenths can land on either side of `allowed`.
+            by_length = row_lengths[:misses].bincount().tolist()
+            return sum((Fraction(count, length) for length, count in enumerate(by_length) if count), Fraction(0))
+
+        affordable = bisect.bisect_right(range(len(costs) + 1), allowed, key=missed_shares) - 1
+        # The first label that must not be missed. Labels that tie with it are listed too.
+        return costs[affordable].clone() if affordable < len(costs) else costs.new_full((), -math.inf)
