@@ -1,0 +1,122 @@
+"""Finds the header of a CSV file or a sheet, below any title, and gives the rows under it.
+
+Columns are only ever chosen by name, so a wrong guess here ends in a missing column, not in wrong values.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from conformal_torch.tables import asrs
+from conformal_torch.tables.cells import FormulaError, as_text, folded, is_blank
+from conformal_torch.tables.errors import TableError
+from conformal_torch.tables.limits import HEAD_ROWS, check_columns
+from conformal_torch.tables.source import Record, Source, record_source, take
+
+_USUAL_NAME = re.compile(
+    r"id|acn|text|title|abstract|labels?|categories|group|(logits?|probs?|probabilit(y|ies)|preds?|targets?)(_\S+)?"
+)
+
+
+def filled(cells: Sequence[Any]) -> int:
+    return sum(not is_blank(cell) for cell in cells)
+
+
+def extent(cells: Sequence[Any]) -> int:
+    """The length without empty cells at the end."""
+    return next((index + 1 for index in reversed(range(len(cells))) if not is_blank(cells[index])), 0)
+
+
+def usual_names(cells: Sequence[Any]) -> int:
+    """How many cells are names that this library reads by default."""
+    return sum(isinstance(cell, str) and bool(_USUAL_NAME.fullmatch(folded(cell[:100]))) for cell in cells[:200])
+
+
+def find_header(rows: Sequence[Sequence[Any]]) -> int:
+    """The first row with the usual names, or else the first that is as wide as the table. No row is blank."""
+    counts = [filled(row[:200]) for row in rows]
+    extents = [extent(row[:200]) for row in rows]
+    # From the lower half, which titles and notes do not reach.
+    typical_count, typical_extent = _typical(counts[len(rows) // 2 :]), _typical(extents[len(rows) // 2 :])
+    wide = [index for index, count in enumerate(counts) if 2 * count > typical_count]
+    for index in wide:
+        if usual_names(rows[index]) >= min(2, counts[index]) and (counts[index] > 1 or max(counts[index:]) == 1):
+            return index
+    reaching = [index for index in wide if extents[index] >= typical_extent] or wide
+    return next((index for index in reaching[:10] if _names_only(rows[index])), reaching[0])
+
+
+def _typical(counts: Sequence[int]) -> int:
+    return max(Counter(counts).items(), key=lambda item: (item[1], item[0]))[0]
+
+
+def _names_only(cells: Sequence[Any]) -> bool:
+    """False for a note such as `Exported:, 2024-05-01`."""
+    return not (isinstance(cells[0], str) and cells[0].rstrip().endswith(":"))
+
+
+def _names(cells: Sequence[Any]) -> list[str]:
+    return ["" if isinstance(cell, FormulaError) else as_text(cell) for cell in cells]
+
+
+def headed_source(
+    name: str, records: Iterator[Record], header_row: int | None, *, delimiter: str | None = None
+) -> Source:
+    """The table in `records`, which come from a sheet unless there is a `delimiter`."""
+    unit = "line" if delimiter else "row"
+    records = (record for record in records if not all(map(is_blank, record.cells)))
+    above: list[Record] = []
+    if header_row is not None:
+        for record in records:
+            if record.number >= header_row:
+                records = chain([record], records)
+                break
+            above = [record]
+    head = take(records, HEAD_ROWS, at_least=3)
+    if header_row is not None and (not head or head[0].number != header_row):
+        raise TableError(f"{name}, {unit} {header_row}: is empty, but --header-row names it as the header")
+    if not head:
+        return record_source(name, [], iter(()), unit)
+
+    head = above + head
+    position = len(above) if header_row is not None else find_header([record.cells for record in head])
+    check_columns(len(head[position].cells), f"{name}, {unit} {head[position].number}")
+    header = head[position : position + 1]
+    columns = _names(header[0].cells)
+    for upper in range(max(position - 1, 0), min(position + 1, len(head) - 1)):
+        sections, names = _names(head[upper].cells), _names(head[upper + 1].cells)
+        if asrs.is_header(sections, names):
+            header, position, columns = head[upper : upper + 2], upper + 1, asrs.column_names(sections, names)
+            break
+
+    columns = columns[: extent(columns)]
+    rows = _body(chain(head[position + 1 :], records), header, len(columns), name, delimiter)
+    source = record_source(name, columns, rows, unit)
+    source.header_number, source.delimiter = header[-1].number, delimiter
+    return source
+
+
+def _body(
+    records: Iterator[Record], header: list[Record], width: int, name: str, delimiter: str | None
+) -> Iterator[Record]:
+    repeats = [record.cells for record in header] if width > 1 else []
+    header_length = len(header[-1].cells)
+    for record in records:
+        cells = record.cells
+        if cells in repeats:  # Files that were joined end to end.
+            continue
+        if delimiter is None:
+            cells.extend([None] * (width - len(cells)))
+        elif len(cells) < width or (len(cells) > header_length and extent(cells) > width):
+            advice = (
+                f"Put double quotes around a cell that holds {delimiter!r}"
+                if len(cells) > width
+                else "The row is cut short, or a cell with a line break lacks its double quotes"
+            )
+            raise TableError(
+                f"{name}, line {record.number}: has {len(cells):,} cell{'s' * (len(cells) != 1)}, "
+                f"but the header on line {header[-1].number} has {width:,}. {advice}"
+            )
+        yield record

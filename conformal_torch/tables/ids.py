@@ -1,0 +1,25 @@
+"""Finds repeated ids, in the same memory for any number of rows."""
+
+import sqlite3
+from collections.abc import Sequence
+
+
+class SeenIds:
+    def __init__(self) -> None:
+        # An empty name gives a private database that spills to a temporary file once it outgrows a small cache.
+        self._database = sqlite3.connect("", check_same_thread=False)
+        self._database.execute("PRAGMA journal_mode = OFF")
+        self._database.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, number INTEGER) WITHOUT ROWID")
+
+    def add(self, ids: Sequence[str], numbers: Sequence[int]) -> tuple[int, int] | None:
+        """The position of the first id that another row has, and the number of that row."""
+        added = self._database.executemany("INSERT OR IGNORE INTO seen VALUES (?, ?)", zip(ids, numbers, strict=True))
+        if added.rowcount < len(ids):
+            for position, (name, number) in enumerate(zip(ids, numbers, strict=True)):
+                (first,) = self._database.execute("SELECT number FROM seen WHERE id = ?", (name,)).fetchone()
+                if first != number:
+                    return position, first
+        return None
+
+    def close(self) -> None:
+        self._database.close()

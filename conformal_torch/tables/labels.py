@@ -1,0 +1,152 @@
+"""Labels from a list, a joined string or 0/1 cells."""
+
+import ast
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from conformal_torch.tables import asrs
+from conformal_torch.tables.cells import as_text, folded, unexpected
+from conformal_torch.tables.errors import CellError, shown, suggestion
+
+# A comma comes last, because names contain commas far more often than the others.
+_SEPARATORS = (";", "|", "\n", ",")
+_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_STRING_LIST = re.compile(rf"(?:(?:{_STRING})[\s,]*+)++")
+_ON = {"1", "1.0", "1,0", "1.00", "1,00", "true", "yes", "y", "x"}
+_OFF = {"0", "0.0", "0,0", "0.00", "0,00", "false", "no", "n", ""}
+
+
+def is_on(value: Any) -> bool:
+    """A cell of a 0/1 column. People mark the ones and leave the rest empty."""
+    text = as_text(value).lower()
+    if text not in _ON and text not in _OFF:
+        raise unexpected(value, "0 or 1")
+    return text in _ON
+
+
+class Vocabulary:
+    """The labels that a model knows, found exactly or else in another letter case."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = list(names)
+        self.index = {name: position for position, name in enumerate(self.names)}
+        self._alike: dict[str, list[str]] = defaultdict(list)
+        for name in self.names:
+            self._alike[folded(name)].append(name)
+
+    def find(self, name: str) -> str | None:
+        if name in self.index:
+            return name
+        alike = self._alike.get(folded(name), [])
+        return alike[0] if len(alike) == 1 else None
+
+    def require(self, name: str) -> str:
+        found = self.find(name)
+        if found is None:
+            raise CellError(f"holds the unknown label {shown(name)}{suggestion(name, self.names)}")
+        return found
+
+    def parse(self, text: str, separator: str) -> list[str]:
+        """Splits at `separator`, except inside a known name. Unknown parts are returned as they are."""
+        parts = text.split(separator)
+        names, start = [], 0
+        while start < len(parts):
+            ends = range(min(start + 8, len(parts)), start, -1)
+            end = next((end for end in ends if self.find(separator.join(parts[start:end]).strip())), start + 1)
+            names.append(separator.join(parts[start:end]).strip())
+            start = end
+        return [name for name in names if name]
+
+
+class LabelReader:
+    """Reads the cells of one label column."""
+
+    def __init__(self, known: Vocabulary | None, separator: str | None, *, is_asrs: bool) -> None:
+        self._known = known
+        self._given = separator
+        self._learned: str | None = None
+        self._is_asrs = is_asrs
+
+    def learn(self, values: Iterable[Any]) -> None:
+        """Without known labels, a column has one separator: the least ambiguous that its first joined cells hold."""
+        if self._learned is None and self._known is None:
+            texts = [as_text(value) for value in values if isinstance(value, str)]
+            joined = "".join(text for text in texts if not _is_bracketed(text))
+            self._learned = next((separator for separator in _SEPARATORS if separator in joined), None)
+
+    def one(self, value: Any) -> list[str]:
+        entries = value if isinstance(value, list) else self._split(as_text(value))
+        if len(entries) > 1 and all(entry in (0, 1) for entry in entries):
+            if self._known and len(entries) == len(self._known.names):
+                return [name for name, entry in zip(self._known.names, entries, strict=True) if entry]
+            if len(entries) > 2:
+                cause = f"there are {len(self._known.names)} labels" if self._known else "nothing names the labels"
+                raise CellError(f"holds {len(entries)} zeros and ones, but {cause}")
+        names = [name for name in map(as_text, entries) if name]
+        return list(dict.fromkeys(map(self._known.require, names) if self._known else names))
+
+    def _split(self, text: str) -> list[Any]:
+        if not text:
+            return []
+        if self._known and self._known.find(text):
+            return [text]
+        if _is_bracketed(text):
+            return _written_list(text)
+        if self._given:
+            return self._known.parse(text, self._given) if self._known else text.split(self._given)
+        if self._is_asrs:
+            return asrs.split_labels(text)
+        if self._known:
+            return self._split_known(text, self._known)
+        if self._learned is None:
+            return [text]
+        for separator in _SEPARATORS[: _SEPARATORS.index(self._learned)]:
+            if separator in text:
+                raise CellError(
+                    f"holds {shown(text)}, with {separator!r}, but earlier rows join their labels with "
+                    f"{self._learned!r}. Say which is meant with --label-separator"
+                )
+        return text.split(self._learned)
+
+    @staticmethod
+    def _split_known(text: str, known: Vocabulary) -> list[str]:
+        readings = []
+        for separator in (*_SEPARATORS, " "):
+            if separator in text:
+                names = known.parse(text, separator)
+                if all(map(known.find, names)):
+                    return names
+                if separator != " " or any(map(known.find, names)):
+                    readings.append(names)
+        mixed = [name for name in re.split(r"\s*[;|\n,]\s*", text) if name]
+        return mixed if not readings or all(map(known.find, mixed)) else readings[0]
+
+
+def _is_bracketed(text: str) -> bool:
+    if text[:1] + text[-1:] not in ("[]", "{}", "()"):
+        return False
+    inner = text[1:-1].strip()
+    # "(UAS) Fly Away (UAS)" and "[a];[b]" are names with brackets, not lists.
+    return not inner or bool(_STRING_LIST.fullmatch(inner)) or (text[0] != "(" and text[-1] not in inner)
+
+
+def _written_list(text: str) -> list[Any]:
+    """A list as JSON, Python, NumPy or PostgreSQL prints it."""
+    inner = text[1:-1].strip()
+    try:
+        return list(json.loads(f"[{inner}]"))
+    except (ValueError, RecursionError):
+        pass
+    if _STRING_LIST.fullmatch(inner):
+        # One by one, as NumPy leaves out the commas and Python would then join the names.
+        try:
+            return [ast.literal_eval(string) for string in re.findall(_STRING, inner)]
+        except (ValueError, SyntaxError):
+            raise unexpected(text, "a list of labels") from None
+    if re.fullmatch(r"(?:[01]\.?(?:\s+|$))+", inner):
+        return [float(entry) for entry in inner.split()]
+    entries = re.findall(rf"\s*({_STRING}|[^,;]+)", inner)
+    return [entry.strip().strip("'\"‘’“”") for entry in entries]

@@ -1,0 +1,105 @@
+"""One sheet of an xlsx workbook, row by row."""
+
+import re
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from typing import Any, BinaryIO
+
+import openpyxl
+from openpyxl.utils.escape import unescape
+
+from conformal_torch.tables.cells import FormulaError, PaddedNumber, folded
+from conformal_torch.tables.errors import TableError, listed, shown
+from conformal_torch.tables.header import filled, find_header, headed_source, usual_names
+from conformal_torch.tables.limits import HEAD_ROWS, MAX_WORKBOOK_BYTES
+from conformal_torch.tables.source import Record, Source
+
+_PADDED_FORMAT = re.compile(r"00+(?:\.(0+))?")
+
+
+def read_workbook(stream: BinaryIO, name: str, sheet: str | None, header_row: int | None, stack: ExitStack) -> Source:
+    with _reporting_damage(name), zipfile.ZipFile(stream) as archive:
+        size = sum(part.file_size for part in archive.infolist())
+    if size > MAX_WORKBOOK_BYTES:
+        raise TableError(f"{name}: unpacks to {size:,} bytes, and the limit is {MAX_WORKBOOK_BYTES:,}. Save it as CSV")
+    with _reporting_damage(name):
+        workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
+    stack.callback(workbook.close)
+    sheets = workbook.worksheets
+    chosen = _only_table(sheets, name) if sheet is None else _named(sheets, sheet, name)
+    if len(sheets) > 1:
+        name = f"{name}, sheet {shown(chosen.title)}"
+    return headed_source(name, _records(chosen, name), header_row)
+
+
+@contextmanager
+def _reporting_damage(name: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            # About styles and extensions that would be lost if the workbook were saved again.
+            warnings.filterwarnings("ignore", module="openpyxl")
+            yield
+    except (zipfile.BadZipFile, zlib.error, LookupError, OSError, SyntaxError, TypeError, ValueError) as error:
+        raise TableError(f"{name}: is a zip file, but not a whole xlsx workbook ({error})") from None
+
+
+def _named(sheets: list[Any], wanted: str, name: str) -> Any:
+    for sheet in sheets:
+        if folded(sheet.title) == folded(wanted):
+            return sheet
+    raise TableError(f"{name}: has no sheet {wanted!r}. Its sheets are {listed([sheet.title for sheet in sheets])}")
+
+
+def _only_table(sheets: list[Any], name: str) -> Any:
+    """The sheet that looks most like data, beside covers and notes. Two alike are refused, so no rows are lost."""
+    visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"] or sheets
+    if not visible:
+        raise TableError(f"{name}: has no sheet with cells")
+    if len(visible) == 1:
+        return visible[0]
+    ranks = [_rank(sheet, name) for sheet in visible]
+    best = [sheet for sheet, rank in zip(visible, ranks, strict=True) if rank == max(ranks)]
+    if len(best) > 1 and any(max(ranks)):
+        raise TableError(f"{name}: has tables on the sheets {listed([s.title for s in best])}. Choose with --sheet")
+    return best[0]
+
+
+def _rank(sheet: Any, name: str) -> tuple[bool, bool, bool]:
+    rows = [record.cells for record in islice(_records(sheet, name), HEAD_ROWS) if filled(record.cells)]
+    if not rows:
+        return False, False, False
+    position = find_header(rows)
+    has_rows = position + 1 < len(rows)
+    named = any(usual_names(row) for row in rows[position : position + 2])
+    return has_rows and named, has_rows and filled(rows[position]) > 1, True
+
+
+def _records(sheet: Any, name: str) -> Iterator[Record]:
+    sheet.reset_dimensions()  # Some programs state a wrong size, which would cut rows off.
+    rows = enumerate(sheet.iter_rows(), 1)
+    while True:
+        with _reporting_damage(name):
+            some = [(number, [_value(cell) for cell in row]) for number, row in islice(rows, 16)]
+        if not some:
+            return
+        for number, cells in some:
+            yield Record(number, cells, sum(len(cell) if isinstance(cell, str) else 8 for cell in cells))
+
+
+def _value(cell: Any) -> object:
+    value = cell.value
+    if value is None:
+        return None
+    if cell.data_type == "e":
+        return FormulaError(value)
+    if isinstance(value, str):
+        return unescape(value)  # Excel writes a carriage return as _x000D_.
+    if cell.data_type == "n" and (padding := _PADDED_FORMAT.fullmatch(cell.number_format)):
+        number = PaddedNumber(value)
+        number.text = f"{value:0{len(padding[0])}.{len(padding[1] or '')}f}"
+        return number if float(number.text) == value else value
+    return value
