@@ -1,0 +1,113 @@
+"""Checks what callers give a regression score: shapes, missing targets, and values that are not numbers."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from conformal_torch.inputs import Array, as_tensor, refuse_rows
+
+LARGEST_VALUE = 1e150
+"""Sums of squares of anything larger overflow float64."""
+
+_DROP_ADVICE = "create the score with drop_missing=True to leave such rows out"
+
+
+@dataclass(frozen=True)
+class FittingRows:
+    """At least two checked rows with no missing target: float64, on one device, and not shared with the caller."""
+
+    preds: Tensor
+    """`[n, m]`"""
+    residuals: Tensor
+    """`[n, m]`: target − preds."""
+    features: Tensor | None
+    """`[n, d]`, or None if the score needs none."""
+
+
+def fitting_rows(
+    preds: Array | None, target: Array, features: Array | None, *, needs_features: bool, drop_missing: bool
+) -> FittingRows:
+    """The arguments of `fit`, checked."""
+    if preds is None:
+        raise ValueError("a regression score learns from residuals: pass preds= to fit as well as target=")
+    preds = checked_preds(preds)
+    residuals = checked_target(target, preds, drop_missing=drop_missing).double() - preds
+    features = checked_features(features, preds) if needs_features else None
+    kept = (~residuals.isnan().any(dim=1)).nonzero().flatten()
+    if len(kept) < 2:
+        raise ValueError(f"fit needs at least 2 rows with no missing target, but got {len(kept)}")
+    return FittingRows(preds[kept], residuals[kept], None if features is None else features[kept].double())
+
+
+def checked_preds(preds: Array, n_targets: int | None = None) -> Tensor:
+    """float64 `[B, m]` from `[B, m]` or, for one target, `[B]`. It may share memory with `preds`."""
+    tensor = as_tensor(preds, "preds")
+    shape = tuple(tensor.shape)
+    if tensor.ndim not in (1, 2) or shape[1:] == (0,):
+        raise ValueError(f"preds has shape {shape}, but must be [rows, targets], or [rows] for one target")
+    tensor = tensor[:, None] if tensor.ndim == 1 else tensor
+    if n_targets is not None and tensor.shape[1] != n_targets:
+        raise ValueError(f"preds has shape {shape}, but the score was fitted on {n_targets} targets")
+    _refuse_bad_values(tensor, "preds")
+    return tensor.double()
+
+
+def shaped_target(target: Array, preds: Tensor, *, candidates: bool = False) -> Tensor:
+    """`[B, m]` like the checked `preds`, and on its device, in the caller's dtype. Values are not looked at.
+
+    With `candidates`, `[B, K, m]` passes too.
+    """
+    tensor = as_tensor(target, "target")
+    shape, (rows, m) = tuple(tensor.shape), preds.shape
+    tensor = tensor[:, None] if tensor.ndim == 1 else tensor
+    if tensor.ndim not in ((2, 3) if candidates else (2,)) or (tensor.shape[0], tensor.shape[-1]) != (rows, m):
+        many = f", or ({rows}, K, {m}) for K candidates a row" if candidates else ""
+        raise ValueError(f"target has shape {shape}, but must have the shape of preds, {(rows, m)}{many}")
+    return tensor.to(preds.device)
+
+
+def checked_target(target: Array, preds: Tensor, *, drop_missing: bool, candidates: bool = False) -> Tensor:
+    """`shaped_target`, with its values checked. NaN stands for a missing target, and stays only with `drop_missing`."""
+    tensor = shaped_target(target, preds, candidates=candidates)
+    if not _in_range(tensor):
+        if not drop_missing:
+            refuse_rows(tensor.isnan(), "target is missing (NaN)", _DROP_ADVICE)
+        _refuse_huge_values(tensor, "target")
+    return tensor
+
+
+def checked_features(features: Array | None, preds: Tensor, n_features: int | None = None) -> Tensor:
+    """`[B, d]` on the device of the checked `preds`, in the caller's dtype. Further dimensions are flattened."""
+    if features is None:
+        raise ValueError("this score depends on each row's features: pass features=, of shape [rows, features]")
+    tensor = as_tensor(features, "features")
+    shape = tuple(tensor.shape)
+    if shape[:1] != (len(preds),) or 0 in shape[1:]:
+        raise ValueError(f"features has shape {shape}, but must have one or more for each of the {len(preds)} rows")
+    if tensor.layout != torch.strided:
+        raise ValueError("features is sparse, but must be dense: call to_dense() on it")
+    tensor = tensor[:, None] if tensor.ndim == 1 else tensor.flatten(1)
+    if n_features is not None and tensor.shape[1] != n_features:
+        raise ValueError(f"features has shape {shape}, but the score was fitted on {n_features} features")
+    _refuse_bad_values(tensor, "features")
+    return tensor.to(preds.device)
+
+
+def _in_range(values: Tensor) -> bool:
+    """Whether all values are usable, in one pass and without a temporary. Meta tensors have no values to refuse."""
+    if not values.is_floating_point() or values.numel() == 0 or values.is_meta:
+        return True
+    return bool((torch.stack(values.aminmax()).double().abs() <= LARGEST_VALUE).all())
+
+
+def _refuse_bad_values(values: Tensor, name: str) -> None:
+    if not _in_range(values):
+        refuse_rows(values.isnan(), f"{name} is NaN")
+        _refuse_huge_values(values, name)
+
+
+def _refuse_huge_values(values: Tensor, name: str) -> None:
+    refuse_rows(values.isinf(), f"{name} is infinite")
+    if values.dtype == torch.float64:
+        refuse_rows(values.abs() > LARGEST_VALUE, f"{name} exceeds {LARGEST_VALUE:g} in size", "rescale it")

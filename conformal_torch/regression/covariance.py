@@ -1,0 +1,101 @@
+"""What gives each row's ellipsoid its shape: the interface, and the one covariance that all rows share."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from conformal_torch.regression.checks import FittingRows
+from conformal_torch.regression.spread import global_covariance
+from conformal_torch.state import State, Storable
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The ellipsoids of `B` rows, before they are scaled to a threshold. float64."""
+
+    factor: Tensor
+    """`[B, m, m]`, or `[1, m, m]` if all rows share it: the lower Cholesky factor, with a positive diagonal."""
+    shift: Tensor | None = None
+    """`[B, m]`: the centre minus the prediction. None stands for zero."""
+
+
+class Covariance(Storable, ABC):
+    """Gives `EllipsoidScore` a covariance for each row.
+
+    The score checks the inputs, splits the rows into chunks, and fits a shallow copy of this object. So `fit` must
+    assign new attributes and never write into old ones.
+    """
+
+    needs_features: bool = True
+    """Whether `fit` and `shapes` get features. If not, they get None."""
+
+    degrees_of_freedom: float = math.inf
+    """Of the Student-t law whose scale matrix this is; inf for a Gaussian. Only the density score reads it."""
+
+    n_targets: int | None = None
+    """`m`, which the score then demands of `preds`. Set by `fit` and `from_state`."""
+
+    n_features: int | None = None
+    """`d`, which the score then demands of `features`. Set by `fit` and `from_state`."""
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether `shapes` can be called."""
+        return self.n_targets is not None
+
+    @abstractmethod
+    def fit(self, rows: FittingRows, *, density: bool, memory_budget: int) -> None:
+        """Learns from `rows`. `density` says which score will use it, and `memory_budget` is in bytes."""
+
+    @abstractmethod
+    def shapes(self, preds: Tensor, features: Tensor | None) -> Shapes:
+        """For one chunk of float64 `preds` `[B, m]` and `features` `[B, d]`, on the device that `to` was given.
+
+        A row's result must not depend on the other rows, and nothing here may wait for the device.
+        """
+
+    def check(self, preds: Tensor, features: Tensor | None) -> None:
+        """Raises `ValueError` for rows that `shapes` cannot take. Gets the whole batch, in the caller's dtype."""
+
+    def bytes_per_row(self, device: torch.device) -> int:
+        """The working memory of `shapes` for each row, beyond a few copies of its inputs and its result."""
+        return 0
+
+    def to(self, device: torch.device | str) -> Self:
+        """A shallow copy with every attribute that is a tensor, or a list of tensors, on `device`."""
+        moved = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                setattr(moved, name, value.to(device))
+            elif isinstance(value, list) and all(isinstance(item, Tensor) for item in value):
+                setattr(moved, name, [item.to(device) for item in value])
+        return moved
+
+
+class GlobalCovariance(Covariance, kind="global_covariance"):
+    """The sample covariance of all fitting residuals: what `EllipsoidScore()` uses when it is given no other."""
+
+    needs_features = False
+    _factor: Tensor
+
+    def fit(self, rows: FittingRows, *, density: bool, memory_budget: int) -> None:
+        self._factor = torch.linalg.cholesky(global_covariance(rows))
+        self.n_targets = len(self._factor)
+
+    def shapes(self, preds: Tensor, features: Tensor | None) -> Shapes:
+        return Shapes(self._factor[None])
+
+    def state(self) -> State:
+        return {"factor": self._factor if self.is_fitted else None}
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        covariance = cls()
+        if state["factor"] is not None:
+            covariance._factor, covariance.n_targets = state["factor"], len(state["factor"])
+        return covariance

@@ -1,0 +1,40 @@
+"""The spread of the fitting residuals, made positive relative to each target's own scale."""
+
+import torch
+from torch import Tensor
+
+from conformal_torch.regression.checks import FittingRows
+
+RIDGE = 1e-11
+"""The share of each variance that is added to it: above rounding error, and far below what a score could show."""
+
+_ROUNDING = 1e-14  # A spread this small, relative to the values, is rounding error.
+_EXACT_TARGET_SCALE = 1e-6  # For a target that is predicted without error, relative to its value.
+_SMALLEST_SCALE = 1e-140  # Its square, times the ridge, is still a normal float64.
+
+
+def target_scales(rows: FittingRows) -> Tensor:
+    """float64 `[m]`, positive: the standard deviation of each target's residuals, or a stand-in where there is none."""
+    return _scales(rows, rows.residuals.std(dim=0))[0]
+
+
+def global_covariance(rows: FittingRows) -> Tensor:
+    """float64 `[m, m]`, positive definite: the residuals' sample covariance, repaired only where it is degenerate."""
+    n, m = rows.residuals.shape
+    centred = rows.residuals - rows.residuals.mean(dim=0)
+    covariance = centred.T @ centred / (n - 1)
+    scales, constant = _scales(rows, covariance.diagonal().sqrt())
+    covariance = covariance.masked_fill(constant[:, None] | constant, 0.0)
+    if n <= m:
+        # The rows span too few directions. A mere ridge would stretch the region enormously along those that they do.
+        covariance *= n / (n + m)
+    covariance.diagonal().copy_(scales.square() * (1 + RIDGE))
+    return covariance
+
+
+def _scales(rows: FittingRows, deviation: Tensor) -> tuple[Tensor, Tensor]:
+    """Each target's scale, and whether its residuals are constant."""
+    bias, size = rows.residuals.abs().amax(dim=0), rows.preds.abs().amax(dim=0)
+    constant = deviation <= _ROUNDING * (size + bias)
+    stand_in = torch.maximum(bias, _EXACT_TARGET_SCALE * torch.where(size + bias > 0, size, 1.0))
+    return torch.where(constant, stand_in, deviation).clamp(min=_SMALLEST_SCALE), constant
