@@ -47,7 +47,7 @@ def _from_numpy(values: Array, name: str) -> Tensor:
 
 def refuse_rows(bad: Tensor, problem: str, advice: str = "") -> None:
     """Raises, with their number and the first one, if any rows of the bool `[B, ...]` tensor `bad` are marked."""
-    if not bad.any():
+    if bad.is_meta or not bad.any():
         return
     rows = bad.reshape(len(bad), -1).any(dim=1).nonzero().flatten()
     where = f"{problem} in {len(rows)} of {len(bad)} rows, first in row {int(rows[0])}"
@@ -59,6 +59,6 @@ def row_thresholds(threshold: float | Array, rows: int, device: torch.device) ->
     thresholds = as_tensor(threshold, "threshold").to(device, torch.float64, copy=True)
     if thresholds.shape not in ((), (rows,)):
         raise ValueError(f"threshold has shape {tuple(thresholds.shape)}, but must be one number or {rows}, one a row")
-    if thresholds.isnan().any():
+    if not thresholds.is_meta and thresholds.isnan().any():
         raise ValueError("threshold is NaN")
     return thresholds.expand(rows)

@@ -63,7 +63,11 @@ class Predictor(Storable, ABC):
         """`calibrate`, from `scores` that were computed batch by batch."""
         scores = as_tensor(scores, "scores").to("cpu", torch.float64)
         rows = rows_by_group(groups, self._count_rows(scores, "scores"))
-        refuse_rows(scores.isnan(), "scores are NaN")
+        if self.score.drop_missing:
+            known = ~scores.isnan() if scores.ndim == 1 else ~scores.isnan().flatten(1).any(dim=1)
+            rows = {group: index[known[index]] for group, index in rows.items()}
+        else:
+            refuse_rows(scores.isnan(), "scores are NaN")
         self._calibration = {group: self._arrange(scores[index]) for group, index in rows.items()}
         self._calibrated_fits, self._known_thresholds = self._fits(), {}
         self.fingerprint = None
@@ -242,8 +246,9 @@ class ConformalPredictor(Predictor, kind="conformal_predictor"):
         return self._ranking(groups, rows)(self.scores(preds, target, features=features), torch.arange(rows))
 
     def covered(self, scores: Tensor, *, alpha: float = 0.1, groups: Array | None = None) -> Tensor:
-        """float64 `[B]`: 1 where a row with this score would be in its region, else 0."""
-        return (scores <= self._thresholds(alpha, groups, len(scores)).to(scores.device)).double()
+        """float64 `[B]`: 1 where a row with this score would be in its region, else 0. NaN for a missing target."""
+        inside = scores <= self._thresholds(alpha, groups, len(scores)).to(scores.device)
+        return inside.double().masked_fill(scores.isnan(), math.nan)
 
     def _arrange(self, scores: Tensor) -> Tensor:
         if scores.ndim != 1:
@@ -270,7 +275,7 @@ def _p_values(sorted_scores: list[Tensor], group_of_row: Tensor, scores: Tensor,
     for calibration, index in zip(sorted_scores, by_group, strict=False):
         n = len(calibration)
         p_values[index] = (1 + n - torch.searchsorted(calibration, flat[index])).double() / (n + 1)
-    return p_values.reshape(scores.shape).to(scores.device)
+    return p_values.masked_fill(flat.isnan(), math.nan).reshape(scores.shape).to(scores.device)
 
 
 def _too_few_rows(sizes: dict[Group, int], needed: int, alpha: Fraction) -> str:

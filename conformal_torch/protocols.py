@@ -34,6 +34,9 @@ class Region(ABC):
     threshold: Tensor
     """float64 `[B]`. Where it is +inf, the region is everything."""
 
+    drop_missing: bool = False
+    """Whether a target may be missing (NaN). `contains` is False for such a row, and metrics leave it out."""
+
     _p_values: PValues | None = None  # Set by the predictor that made the region.
 
     def __len__(self) -> int:
@@ -65,6 +68,9 @@ class Score(Storable, ABC):
 
     learns_from_preds: bool = True
     """Whether `fit` needs the model's outputs. If so, it has to be fitted again whenever the weights change."""
+
+    drop_missing: bool = False
+    """Whether a target may be missing (NaN). Such a row scores NaN, and fitting and calibration leave it out."""
 
     _fit_count = 0
     _fitted_rows: RowSample | None = None

@@ -124,7 +124,8 @@ class CrossConformalPredictor(Predictor, kind="cross_conformal_predictor"):
     def covered(self, scores: Tensor, *, alpha: float = 0.1, groups: Array | None = None) -> Tensor:
         """float64 `[B]`: 1 where a row with these `[B, K]` scores would be in its region, else 0."""
         self._thresholds(alpha, groups, len(scores))  # For its warning about too few rows.
-        return self._ranking(groups, len(scores)).accepts(scores, exact_alpha(alpha)).double()
+        inside = self._ranking(groups, len(scores)).accepts(scores, exact_alpha(alpha))
+        return inside.double().masked_fill(scores.isnan().any(dim=1), math.nan)
 
     def guaranteed_coverage(self, alpha: float = 0.1, *, group: str | int | None = None) -> float:
         """The proven lower bound on coverage: 1 − 2α − 2(1 − α)(K − 1) / (n + K), for folds of any sizes.

@@ -87,14 +87,14 @@ class FoldRanking:
     def p_values(self, scores: Tensor) -> Tensor:
         """float64 `[B]`, from `[B, K]` scores."""
         votes, sizes = self._votes(scores)
-        return ((1 + votes).double() / (sizes + 1)).to(scores.device)
+        return ((1 + votes).double() / (sizes + 1)).to(scores.device).masked_fill(scores.isnan().any(dim=1), math.nan)
 
     def accepts(self, scores: Tensor, alpha: Fraction) -> Tensor:
         """bool `[B]`: whether the p-value is above `alpha`, decided in integers."""
         votes, _ = self._votes(scores)
         for rows, by_fold in self.groups:
             votes[rows] -= _votes_needed(by_fold, alpha)
-        return (votes >= 0).to(scores.device)
+        return (votes >= 0).to(scores.device) & ~scores.isnan().any(dim=1)
 
     def _votes(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         if scores.ndim != 2 or scores.shape[1] != self.n_folds:
@@ -119,12 +119,13 @@ class CrossRegions(Region):
     def __init__(self, outputs: FoldOutputs, ranking: FoldRanking, alpha: Fraction, threshold: Tensor) -> None:
         self._outputs, self._ranking, self._alpha = outputs, ranking, alpha
         self.threshold = threshold.to(outputs.preds[0].device)
+        self.drop_missing = outputs.fold_scores[0].drop_missing
         self._box: tuple[Tensor, Tensor] | None = None
         # Making each fold's region checks its inputs now. The first is where `bounds` starts from.
         self._everything, *_ = (outputs.whole_space(fold) for fold in range(ranking.n_folds))
 
     def __repr__(self) -> str:
-        return f"CrossRegions({len(self)} rows, {self._ranking.n_folds} folds)"
+        return f"CrossRegions(rows={len(self)}, folds={self._ranking.n_folds})"
 
     def contains(self, target: Array) -> Tensor:
         """bool `[B]`: whether each row's region holds its target."""
@@ -170,8 +171,8 @@ class CrossRegions(Region):
             if len(widest):
                 region = self._outputs.region(fold, rows.repeat_interleave(len(widest)), widest.repeat(len(rows)))
                 lower, upper = (end.double().unflatten(0, (len(rows), -1)) for end in region.bounds())
-                lowers.append(lower.masked_fill(lower.isnan(), math.inf))
-                uppers.append(upper.masked_fill(upper.isnan(), -math.inf))
+                lowers.append(lower)
+                uppers.append(upper)
         lower = torch.cat(lowers, dim=1).kthvalue(needed, dim=1).values
         return lower, -torch.cat(uppers, dim=1).neg().kthvalue(needed, dim=1).values
 

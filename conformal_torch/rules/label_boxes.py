@@ -7,19 +7,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array, as_tensor, refuse_rows
+from conformal_torch.inputs import Array
+from conformal_torch.labelsets.checks import checked_target
 from conformal_torch.protocols import Region
 
 
 def true_labels(target: Array, like: Tensor) -> Tensor:
-    """A 0/1 `target` as bools, with the shape and device of `like`."""
-    labels = as_tensor(target, "target")
-    if labels.shape != like.shape:
-        raise ValueError(f"target has shape {tuple(labels.shape)}, but preds has shape {tuple(like.shape)}")
-    labels = labels.to(like.device).to_dense()
-    on = labels.bool()
-    refuse_rows(labels != on, "target is not 0 or 1")
-    return on
+    """A 0/1 `target`, dense or sparse, as bools, with the shape and device of `like`."""
+    return checked_target(target, *like.shape).to(like.device)
 
 
 class LabelBoxes(Region):
@@ -43,7 +38,7 @@ class LabelBoxes(Region):
         return type(self)(self.certain[index], self.possible[index], self.threshold[index], self.label_names)
 
     def __repr__(self) -> str:
-        return f"LabelBoxes({len(self)} rows, {self.possible.shape[1]} labels)"
+        return f"LabelBoxes(rows={len(self)}, labels={self.possible.shape[1]})"
 
     def names(self, row: int) -> list[str]:
         """The possible labels of one row, by name."""

@@ -8,7 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array, as_tensor, refuse_rows, row_thresholds
+from conformal_torch.inputs import Array, as_tensor, row_thresholds
+from conformal_torch.labelsets.checks import checked_inputs, checked_names, checked_outputs
 from conformal_torch.protocols import Score
 from conformal_torch.rules.label_boxes import LabelBoxes, true_labels
 from conformal_torch.state import State
@@ -22,12 +23,8 @@ class PerLabelScore(Score):
     learns_from_preds = False
 
     def __init__(self, inputs: str = "logits", label_names: Sequence[str] | None = None) -> None:
-        if inputs not in ("logits", "probabilities"):
-            raise ValueError(f'inputs must be "logits" or "probabilities", got {inputs!r}')
-        self.inputs = inputs
-        self.label_names = None if label_names is None else [str(name) for name in label_names]
-        if isinstance(label_names, str) or len(set(self.label_names or ())) != len(self.label_names or ()):
-            raise ValueError("label_names must be a list of names, all different")
+        self.inputs = checked_inputs(inputs)
+        self.label_names = checked_names(label_names)
 
     @property
     def n_labels(self) -> int | None:
@@ -47,15 +44,11 @@ class PerLabelScore(Score):
 
     def outputs(self, preds: Array, n_labels: int | None = None) -> Tensor:
         """`preds`, checked, as finite float64 `[B, c]`."""
-        outputs = as_tensor(preds, "preds")
-        if outputs.ndim != 2 or outputs.shape[1] == 0:
-            raise ValueError(f"preds has shape {tuple(outputs.shape)}, but must be [rows, labels]")
-        for expected in (n_labels, self.n_labels):
-            if expected is not None and outputs.shape[1] != expected:
-                raise ValueError(f"preds has shape {tuple(outputs.shape)}, but the predictor has {expected} labels")
-        refuse_rows(outputs.isnan(), "preds is NaN")
-        if self.inputs == "probabilities":
-            refuse_rows((outputs < 0) | (outputs > 1), "preds is outside [0, 1]", 'for logits, pass inputs="logits"')
+        given = as_tensor(preds, "preds")
+        expected = self.n_labels or n_labels
+        if expected is None and (given.ndim != 2 or given.shape[1] == 0):
+            raise ValueError(f"preds has shape {tuple(given.shape)}, but must have shape (rows, labels)")
+        outputs = checked_outputs(given, expected or given.shape[1], self.inputs).to(given.device)
         # Infinite costs are reserved: −inf for a label that does not count, +inf for the whole space.
         return outputs.double().clamp(-_LARGEST, _LARGEST)
 

@@ -99,7 +99,7 @@ def test_bad_input_names_its_cause(rule):
         "inputs must be": lambda: rule("odds"),
         "label_names": lambda: rule(label_names=["a", "a"]),
         r"outside \[0, 1\]": lambda: rule("probabilities").calibrate(logits, target),
-        "0 or 1": lambda: rule().calibrate(logits, 2 * target),
+        "other than 0 and 1": lambda: rule().calibrate(logits, 2 * target),
         r"target has shape \(100, 5\)": lambda: rule().calibrate(logits, target[:, 1:]),
         r"preds has shape \(100,\)": lambda: rule().calibrate(logits[:, 0], target[:, 0]),
         "2 labels": lambda: rule(label_names=["a", "b"]).calibrate(logits, target),
