@@ -68,6 +68,9 @@ def _records(lines: Lines, delimiter: str) -> Iterator[Record]:
     while (cells := next(reader, None)) is not None:
         number = lines.number - len(raw) + 1
         text = "".join(raw)
+        # In TSV a long run may be no row at all, but what follows a quote that is only text.
+        if len(text) > MAX_ROW_CHARACTERS and not (delimiter == "\t" and "\t" in raw[0] and len(raw) > 1):
+            raise row_too_long(f"{lines.name}, line {number}")
         if '"' in text and (not well_quoted.fullmatch(text) or _swallows_rows(raw, cells, delimiter)):
             literal = _split_literally(raw[0], delimiter)
             if literal is None:
@@ -78,8 +81,6 @@ def _records(lines: Lines, delimiter: str) -> Iterator[Record]:
             lines.put_back(raw[1:])
             text, cells = raw[0], literal
             reader = start()
-        if len(text) > MAX_ROW_CHARACTERS:
-            raise row_too_long(f"{lines.name}, line {number}")
         raw.clear()
         yield Record(number, cells, len(text))
 

@@ -15,6 +15,7 @@ from conformal_torch.tables.errors import TableError
 from conformal_torch.tables.limits import HEAD_ROWS, check_columns
 from conformal_torch.tables.source import Record, Source, record_source, take
 
+_COLUMNS_SEEN = 200
 _USUAL_NAME = re.compile(
     r"id|acn|text|title|abstract|labels?|categories|group|(logits?|probs?|probabilit(y|ies)|preds?|targets?)(_\S+)?"
 )
@@ -31,30 +32,40 @@ def extent(cells: Sequence[Any]) -> int:
 
 def usual_names(cells: Sequence[Any]) -> int:
     """How many cells are names that this library reads by default."""
-    return sum(isinstance(cell, str) and bool(_USUAL_NAME.fullmatch(folded(cell[:100]))) for cell in cells[:200])
+    return sum(
+        isinstance(cell, str) and bool(_USUAL_NAME.fullmatch(folded(cell[:100]))) for cell in cells[:_COLUMNS_SEEN]
+    )
 
 
 def find_header(rows: Sequence[Sequence[Any]]) -> int:
     """The first row with the usual names, or else the first that is as wide as the table. No row is blank."""
-    counts = [filled(row[:200]) for row in rows]
-    extents = [extent(row[:200]) for row in rows]
+    counts = [filled(row[:_COLUMNS_SEEN]) for row in rows]
+    extents = [extent(row[:_COLUMNS_SEEN]) for row in rows]
     # From the lower half, which titles and notes do not reach.
     typical_count, typical_extent = _typical(counts[len(rows) // 2 :]), _typical(extents[len(rows) // 2 :])
     wide = [index for index, count in enumerate(counts) if 2 * count > typical_count]
     for index in wide:
         if usual_names(rows[index]) >= min(2, counts[index]) and (counts[index] > 1 or max(counts[index:]) == 1):
             return index
-    reaching = [index for index in wide if extents[index] >= typical_extent] or wide
-    return next((index for index in reaching[:10] if _names_only(rows[index])), reaching[0])
+    reaching = [index for index in wide if extents[index] >= typical_extent] or wide or [0]
+    first = next((index for index in reaching[:10] if not _is_note(rows[index])), reaching[0])
+    # Unquoted commas make the rows wider than their header. Finding it anyway lets the error say so.
+    if first and _has_number(rows[first]) and counts[first - 1] > 1 and not _has_number(rows[first - 1]):
+        return first if _is_note(rows[first - 1]) else first - 1
+    return first
 
 
 def _typical(counts: Sequence[int]) -> int:
     return max(Counter(counts).items(), key=lambda item: (item[1], item[0]))[0]
 
 
-def _names_only(cells: Sequence[Any]) -> bool:
-    """False for a note such as `Exported:, 2024-05-01`."""
-    return not (isinstance(cells[0], str) and cells[0].rstrip().endswith(":"))
+def _is_note(cells: Sequence[Any]) -> bool:
+    """Such as `Exported:, 2024-05-01`."""
+    return isinstance(cells[0], str) and cells[0].rstrip().endswith(":")
+
+
+def _has_number(cells: Sequence[Any]) -> bool:
+    return any(str(cell).strip().isdigit() for cell in cells[:_COLUMNS_SEEN])
 
 
 def _names(cells: Sequence[Any]) -> list[str]:

@@ -33,6 +33,7 @@ class Vocabulary:
     def __init__(self, names: Sequence[str]) -> None:
         self.names = list(names)
         self.index = {name: position for position, name in enumerate(self.names)}
+        self._most_parts: dict[str, int] = {}
         self._alike: dict[str, list[str]] = defaultdict(list)
         for name in self.names:
             self._alike[folded(name)].append(name)
@@ -51,10 +52,12 @@ class Vocabulary:
 
     def parse(self, text: str, separator: str) -> list[str]:
         """Splits at `separator`, except inside a known name. Unknown parts are returned as they are."""
+        if separator not in self._most_parts:
+            self._most_parts[separator] = 1 + max((name.count(separator) for name in self.names), default=0)
         parts = text.split(separator)
         names, start = [], 0
         while start < len(parts):
-            ends = range(min(start + 8, len(parts)), start, -1)
+            ends = range(min(start + self._most_parts[separator], len(parts)), start + 1, -1)
             end = next((end for end in ends if self.find(separator.join(parts[start:end]).strip())), start + 1)
             names.append(separator.join(parts[start:end]).strip())
             start = end
@@ -79,6 +82,8 @@ class LabelReader:
 
     def one(self, value: Any) -> list[str]:
         entries = value if isinstance(value, list) else self._split(as_text(value))
+        if len(entries) > 2 and all(entry in ("0", "1") for entry in entries):
+            entries = [int(entry) for entry in entries]
         if len(entries) > 1 and all(entry in (0, 1) for entry in entries):
             if self._known and len(entries) == len(self._known.names):
                 return [name for name, entry in zip(self._known.names, entries, strict=True) if entry]

@@ -14,6 +14,7 @@ from conformal_torch.tables.errors import CellError, shown
 
 _EMPTY = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?"}
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}%?")
+_ACCOUNTING_NEGATIVE = re.compile(r"\((\d[^()]*)\)|(\d.*)-")
 _OTHER = {".": ",", ",": "."}
 _WRITTEN_WITH = {
     mark: re.compile(
@@ -24,7 +25,9 @@ _WRITTEN_WITH = {
 
 
 def _tidied(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).strip().replace("−", "-").replace(" %", "%")
+    text = unicodedata.normalize("NFKC", text).strip().replace("−", "-").replace(" %", "%")
+    negative = _ACCOUNTING_NEGATIVE.fullmatch(text)
+    return f"-{negative[1] or negative[2]}" if negative else text
 
 
 class NumberReader:

@@ -1,0 +1,166 @@
+"""The right value from cells and layouts that are easy to misread."""
+
+import math
+import tracemalloc
+
+import pyarrow as pa
+import pytest
+
+from conformal_torch.tables import open_table, source
+from tests.tables.saving import as_csv, as_jsonl, as_parquet, as_xlsx, read, save
+
+KNOWN = ["Conflict, Critical", "Conflict", "Bird strike", "NA"]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('id\ttext\n1\t"Open quote\n2\tplain\n3\tends 12"\n', ['"Open quote', "plain", 'ends 12"']),
+        ('id\ttext\n1\t"A" and "B"\n2\t"never closed\n3\tlast\n', ['"A" and "B"', '"never closed', "last"]),
+        ('id,text,labels\n1,"Mayday" he said,"a,b"\n2,a 5" gap,c\n', ['"Mayday" he said', 'a 5" gap']),
+        ('id,text,labels\n1,"said "GO. Then left",a\n2,"x",b\n', ['said "GO. Then left', "x"]),
+        ("text\nOne, two, three\nFour, five\nSix; seven\n", ["One, two, three", "Four, five", "Six; seven"]),
+        ('My notes\n\ntext\n"One, two"\ntext\n', ["One, two", "text"]),
+        ("id,text,labels\n1,a,target_0;target_1;target_2;target_3\n", ["a"]),
+        ("id;text\n1;a, b, c, d\n2;e, f, g, h\n", ["a, b, c, d", "e, f, g, h"]),
+        ("Title,Abstract\nOn cats,They purr.\nNo abstract,\n", ["On cats\n\nThey purr.", "No abstract"]),
+        ('{"text": "half an emoji \\ud83d"}\n{"text": "a\u2028b"}\n', ["half an emoji \ufffd", "a\u2028b"]),
+        ("text\n" + "long " * 100_000 + "end\n", ["long " * 100_000 + "end"]),
+        ("id,text\n", []),
+        ("", []),
+    ],
+    ids=range(13),
+)
+def test_texts(tmp_path, content, expected):
+    assert read(save(tmp_path, content), "texts") == expected
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("above", [[], [["Sales"]], [["Site:", "Lyon"], ["Date:", "May"]], [["Site", "Lyon"]]])
+@pytest.mark.parametrize("index", [[], [""]])
+def test_header_with_unusual_names(tmp_path, delimiter, above, index):
+    rows = [[*index, "Nr", "Story", "Cost"], *([*[n] * len(index), n, f"story {n}", f"{n},5"] for n in range(6))]
+    path = save(tmp_path, as_csv(above + rows, delimiter=delimiter))
+    assert read(path, "texts", "story") == [f"story {n}" for n in range(6)]
+    assert read(path, "numbers", "cost") == [[n + 0.5] for n in range(6)]
+
+
+def test_columns_by_name_and_pattern(tmp_path):
+    with open_table(save(tmp_path, 'id,Logit_cs.LG,logit Bird strike,"a,b",a,b,A\n1,1,1,1,1,1,1\n')) as table:
+        assert table.select("LOGIT_*") == ["Logit_cs.LG", "logit Bird strike"]
+        assert table.suffixes("logit_*") == ["cs.LG", "Bird strike"]
+        assert table.select("a,b") == ["a,b"]
+        assert table.select("b, A") == ["b", "A"]
+        assert not table.has("prob_*")
+        assert not table.has_texts()
+
+
+def test_ids(tmp_path):
+    assert read(save(tmp_path, "text\na\n\nb\nc\n"), "ids") == ["1", "2", "3"]
+    assert read(save(tmp_path, '{"id": 7}\n{"id": 8.0}\n{"id": 12345678901234567890}'), "ids") == [
+        "7",
+        "8",
+        "12345678901234567890",
+    ]
+
+    def show_zeros(workbook):
+        workbook["data"]["A2"].number_format = "0000.0000"
+        workbook["data"]["A3"].number_format = "000"
+
+    path = save(tmp_path, as_xlsx(show_zeros, data=[["id"], [704.001], [7], [12]]))
+    assert read(path, "ids") == ["0704.0010", "007", "12"]
+
+
+def test_ids_may_be_asked_for_twice(tmp_path):
+    with open_table(save(tmp_path, "id\na\nb\n")) as table:
+        (batch,) = table.batches()
+        assert batch.ids() == batch.ids() == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "Conflict, Critical; NA",
+        "Conflict, Critical, NA",
+        "conflict, critical|na|NA",
+        "Conflict, Critical NA",
+        "['Conflict, Critical', \"NA\"]",
+        "('Conflict, Critical', 'NA')",
+        "[1, 0, 0, 1]",
+        "[1. 0. 0. 1.]",
+        "1;0;0;1",
+        [True, False, False, True],
+        [" Conflict, Critical", "NA", ""],
+    ],
+)
+def test_known_labels(tmp_path, cell):
+    path = save(tmp_path, as_jsonl([{"labels": cell}, {"labels": None}]))
+    assert read(path, "labels", None, KNOWN) == [["Conflict, Critical", "NA"], []]
+    assert read(path, "indicators", KNOWN) == [[True, False, False, True], [False] * 4]
+
+
+def test_one_separator_for_a_column(tmp_path):
+    path = save(tmp_path, as_csv([["labels"], ["Conflict, Critical"], ["a b"], ["[x];(y)"]]))
+    assert read(path, "labels", size=1) == [["Conflict, Critical"], ["a b"], ["[x]", "(y)"]]
+    assert read(path, "labels", None, None, " ")[1] == ["a", "b"]
+
+
+@pytest.mark.parametrize("marks", [(1, 0), (1.0, 0.0), (True, False), ("TRUE", "FALSE"), ("x", None), ("Yes", "no")])
+@pytest.mark.parametrize("prefix", ["", "label_"])
+def test_indicator_columns(tmp_path, marks, prefix):
+    on, off = marks
+    table = [["id", f"{prefix}NA", f"{prefix}Bird strike"], ["a", on, on], ["b", off, on], ["c", off, off]]
+    keyed = [dict(zip(table[0], row, strict=True)) for row in table[1:]]
+    for content in as_csv(table), as_xlsx(data=table), as_jsonl(keyed), as_parquet(keyed):
+        path = save(tmp_path, content)
+        assert read(path, "indicators", ["bird strike", "NA"]) == [[True, True], [True, False], [False, False]]
+        assert read(path, "labels", None if prefix else "na,bird strike") == [
+            ["NA", "Bird strike"],
+            ["Bird strike"],
+            [],
+        ]
+
+
+@pytest.mark.parametrize("cell", ["[0.5, -2]", "[ 0.5\n -2. ]", "0.5;-2", "0,5; -2", "0.5 -2", "0.5,-2", "50%|−2"])
+def test_several_numbers_in_a_cell(tmp_path, cell):
+    assert read(save(tmp_path, as_csv([["id", "preds"], [1, cell]])), "numbers", "preds", 2) == [[0.5, -2.0]]
+
+
+def test_decimal_mark_is_learned_from_other_rows_or_given(tmp_path):
+    assert read(save(tmp_path, "id;x\n1;1,234\n2;0,5\n"), "numbers", "x", size=1) == [[1.234], [0.5]]
+    assert read(save(tmp_path, "id;x\n1;1.234\n2;0,5\n"), "numbers", "x", size=1) == [[1234], [0.5]]
+    assert read(save(tmp_path, "id,x\n1,1.234\n"), "numbers", "x") == [[1.234]]
+    assert read(save(tmp_path, "id;x\n1;1,234\n"), "numbers", "x", decimal=",") == [[1.234]]
+    assert read(save(tmp_path, "id;x\n1;1,234\n"), "numbers", "x", decimal=".") == [[1234]]
+
+
+def test_missing_numbers_on_request(tmp_path):
+    for content in "a,b,c\n1,,NA\n", as_parquet(pa.table({"a": [1], "b": pa.array([None], "int8"), "c": [math.nan]})):
+        ((a, b, c),) = read(save(tmp_path, content), "numbers", "*", None, True)
+        assert a == 1 and math.isnan(b) and math.isnan(c)
+
+
+@pytest.mark.parametrize("kind", [pa.list_(pa.float32()), pa.large_list(pa.float64()), pa.list_(pa.float32(), 2)])
+def test_parquet_lists(tmp_path, kind):
+    rows = [[n, n + 0.5] for n in range(5)]
+    assert read(save(tmp_path, as_parquet(pa.table({"logits": pa.array(rows, kind)}))), "numbers", "logits") == rows
+
+
+def test_long_rows_make_smaller_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "BATCH_CHARACTERS", 250)
+    with open_table(save(tmp_path, "text\n" + ("x" * 99 + "\n") * 7)) as table:
+        assert [len(batch) for batch in table.batches(1000)] == [3, 3, 1]
+
+
+def test_memory_does_not_grow_with_rows(tmp_path):
+    def peak(rows):
+        path = save(tmp_path, "id,x\n" + "".join(f"row {n},{n}.5\n" for n in range(rows)))
+        tracemalloc.start()
+        try:
+            with open_table(path) as table:
+                assert sum(len(batch.ids()) + len(batch.numbers("x")) for batch in table.batches(200)) == 2 * rows
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(10_000) < 1.5 * peak(1_000)
