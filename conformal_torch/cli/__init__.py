@@ -1,0 +1,46 @@
+"""The `conformal-torch` command. Nothing imports torch before the arguments are parsed, so `--help` is instant."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+
+from conformal_torch.cli.arguments import parse
+from conformal_torch.cli.console import plain_warnings, say
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command and returns its exit status. Results go to stdout, and all else to stderr."""
+    arguments = parse(argv)
+    try:
+        with _cleaning_up_when_terminated(), plain_warnings():
+            import_module(f"{__name__}.{arguments.command}").run(arguments)
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has all it wants. Python flushes stdout once more at exit, which must not complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        say("interrupted")
+        return 128 + signal.SIGINT
+    except (ValueError, OSError, MemoryError) as error:
+        say(f"error: {str(error) or 'out of memory'}")
+        return 1
+    return 0
+
+
+@contextmanager
+def _cleaning_up_when_terminated() -> Iterator[None]:
+    """Makes SIGTERM, which schedulers and torchrun send, unwind the stack so that partial files are removed."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

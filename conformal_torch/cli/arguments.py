@@ -1,0 +1,213 @@
+"""The command line. Imports nothing heavy."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+LABEL_SCORES = ("interaction", "learned")
+REGRESSION_SCORES = (
+    "ellipsoid",
+    "local-ellipsoid",
+    "learned-ellipsoid",
+    "predicted-ellipsoid",
+    "box",
+    "normalized-box",
+)
+SMALLEST_SHARD = 8
+
+_OVERVIEW = """\
+Gives each row a set of label combinations, or a region, that holds the truth 90% of the time.
+
+with a transformers model:
+  conformal-torch calibrate --model DIR --train train.jsonl --data calibration.jsonl
+  conformal-torch predict   --model DIR --data new.jsonl --alpha 0.1
+  conformal-torch evaluate  --model DIR --data test.jsonl --report report.html
+
+with one table of any model's outputs (columns logit_*, prob_*, or pred_* and target_*):
+  conformal-torch calibrate --data table.csv --hold-out 0.25
+  conformal-torch evaluate  --data table.csv --report report.html
+"""
+_FORMATS = "JSON Lines, CSV, TSV, Parquet, xlsx, an ASRS export, or - for standard input"
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Exits with status 2 and a message if the arguments are wrong."""
+    parser = argparse.ArgumentParser(
+        prog="conformal-torch", description=_OVERVIEW, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
+    for name, add_arguments, usage, summary in (
+        ("calibrate", _calibrate, "--data FILE [--train FILE]", "calibrate on labelled rows that the model never saw"),
+        ("predict", _predict, "(--data FILE | --text TEXT)", "write each new row's label sets or region"),
+        ("evaluate", _evaluate, "--data FILE", "measure coverage and size on labelled rows"),
+    ):
+        command = commands.add_parser(
+            name,
+            prog=f"conformal-torch {name}",
+            usage=f"%(prog)s [--model DIR] {usage} [options]",
+            help=summary,
+            description=f"{summary.capitalize()}.",
+            allow_abbrev=False,  # A later flag would otherwise break scripts that abbreviate.
+        )
+        _model_and_calibration(command)
+        add_arguments(command)
+        _columns(command)
+        _reading(command)
+        _running(command)
+    return parser.parse_args(argv)
+
+
+def _model_and_calibration(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--model", metavar="DIR", help="transformers folder or hub name; without it, the table holds saved outputs")
+    add("--calibration", type=Path, metavar="FILE", help="default: conformal.safetensors in DIR, or else here")
+    add("--alpha", type=_share, default=0.1, help="the error rate allowed (default: 0.1, for 90%% coverage)")
+
+
+def _calibrate(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--data", required=True, metavar="FILE", help=f"the calibration rows: {_FORMATS}")
+    add("--train", metavar="FILE", help="the model's training rows, whose labels show which labels go together")
+    add("--fit", metavar="FILE", help="other held-out rows, for a score that learns from the model's outputs")
+    add("--fit-share", type=_share, metavar="SHARE", help="without --fit, fit on this share of --data (default: 0.5)")
+    add("--hold-out", type=_share, metavar="SHARE", help="keep this share of --data for evaluate on the same table")
+    add("--seed", type=_at_least(0), default=0, metavar="N", help="of those two random splits (default: 0)")
+
+    add = command.add_argument_group("method").add_argument
+    add(
+        "--score",
+        choices=LABEL_SCORES + REGRESSION_SCORES,
+        metavar="NAME",
+        help=f"for labels: {', '.join(LABEL_SCORES)}; for regression: {', '.join(REGRESSION_SCORES)} "
+        "(default: the first of each)",
+    )
+    add(
+        "--rule",
+        choices=("sets", "recall", "binary-relevance"),
+        metavar="NAME",
+        help="for labels: sets of whole combinations (default); recall, one list that misses a share of at most "
+        "alpha; or binary-relevance, a verdict per label",
+    )
+    add("--phi", type=_word_or_number("log"), help="interaction: log (default) or a power of the error")
+    add("--weight", type=float, help="interaction: the penalty for labels never seen together (default: 2)")
+    add("--density", action="store_true", default=None, help="ellipsoids: aim for the smallest mean volume")
+    add("--neighbors", type=_word_or_number("auto"), metavar="K", help="local-ellipsoid: a count, a share or auto")
+    add("--local-weight", type=float, metavar="SHARE", help="local-ellipsoid: the neighbours' share of the covariance")
+    add(
+        "--covariance-form",
+        choices=("covariance", "scale_tril", "precision", "variance", "std"),
+        metavar="FORM",
+        help="predicted-ellipsoid: what --features holds: covariance (default), scale_tril, precision, variance or std",
+    )
+    add("--label-names", metavar="A,B|FILE", help="the labels in the order of a list column; a file has one a line")
+    add("--max-length", type=_at_least(1), metavar="N", help="tokens read of each text (default: the model's window)")
+
+
+def _predict(command: argparse.ArgumentParser) -> None:
+    source = command.add_mutually_exclusive_group(required=True)
+    source.add_argument("--data", metavar="FILE", help=f"the new rows: {_FORMATS}")
+    source.add_argument("--text", action="append", help="one text in place of a file; may be repeated")
+    add = command.add_argument
+    add("--group", metavar="NAME", help="the group of --text, after calibrating with groups")
+    add("--output", "-o", type=Path, metavar="FILE", help=".jsonl, .csv, .parquet or .txt (default: standard output)")
+    add(
+        "--format",
+        choices=("jsonl", "csv", "parquet", "text"),
+        help="default: as --output is named, or else jsonl; text for --text on a terminal",
+    )
+    add("--limit", type=_at_least(1), metavar="N", help="the most sets listed a row (default: 100; CSV 10; text 5)")
+    add("--explain", action="store_true", help="add confidence, credibility and the labels that exclude each other")
+    _using_a_calibration(command)
+
+
+def _evaluate(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--data", required=True, metavar="FILE", help=f"the test rows: {_FORMATS}")
+    add("--json", action="store_true", help="print one JSON object in place of the summary")
+    add("--report", type=Path, metavar="FILE", help="also write a self-contained HTML page")
+    _using_a_calibration(command)
+
+
+def _using_a_calibration(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--non-empty", action="store_true", help="give a row its best output where its set would be empty")
+    add("--allow-stale", action="store_true", help="use a calibration made with other weights: voids the guarantee")
+    add("--shards", type=Path, metavar="DIR", help="keep finished work here until the end, so that a rerun resumes")
+
+
+def _columns(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group(
+        "columns", "Any letter case. COLS is a name, a list such as a,b or a pattern such as 'p_*'. "
+        "The calibration remembers these."
+    ).add_argument  # fmt: skip
+    add("--id-column", metavar="COL", help="default: id, or else the row's number")
+    add("--text-column", metavar="COLS", help="default: text, or else title and abstract")
+    add("--label-column", metavar="COLS", help="a list, a joined string or 0/1 columns (default: labels)")
+    add("--label-separator", metavar="TEXT", help="what joins the labels in one cell")
+    add("--group-column", metavar="COL", help="calibrate: guarantee each group; evaluate: report each group")
+    add("--logits", metavar="COLS", help="saved logits (default: logit_* or logits)")
+    add("--probabilities", metavar="COLS", help="saved probabilities (default: prob_* or probabilities)")
+    add("--predictions", metavar="COLS", help="saved regression predictions (default: pred_* or preds)")
+    add("--targets", metavar="COLS", help="their true values (default: target_* or target)")
+    add("--features", metavar="COLS", help="what a region adapts to (default: feature_* or features)")
+    add("--drop-missing-targets", action="store_true", help="leave out, and count, rows that lack a true value")
+
+
+def _reading(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("reading files").add_argument
+    add("--encoding", metavar="NAME", help="such as cp1252 or utf-16 (default: utf-8)")
+    add("--delimiter", metavar="CHAR", help="between the cells of a CSV file")
+    add("--decimal", choices=(".", ","), metavar="CHAR", help="the decimal mark, . or ,")
+    add("--sheet", metavar="NAME", help="of an xlsx file")
+    add("--header-row", type=_at_least(1), metavar="N", help="the line that holds the column names")
+
+
+def _running(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("running").add_argument
+    add("--device", metavar="NAME", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    add("--batch-size", type=_at_least(1), default=32, metavar="N", help="texts per call of the model (default: 32)")
+    add(
+        "--shard-rows",
+        type=_at_least(SMALLEST_SHARD),
+        metavar="N",
+        help="rows held in memory, and handed to a rank, at once (default: 8 batches of text, or 1024 saved outputs)",
+    )
+
+
+def _share(text: str) -> float:
+    try:
+        if 0 < float(text) < 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number strictly between 0 and 1, such as 0.1, got {text!r}")
+
+
+def _at_least(smallest: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not text.isdecimal() or int(text) < smallest:
+            raise argparse.ArgumentTypeError(f"must be a whole number of at least {smallest}, got {text!r}")
+        return int(text)
+
+    return convert
+
+
+def _word_or_number(word: str) -> Callable[[str], str | float]:
+    def convert(text: str) -> str | float:
+        try:
+            return text if text == word else int(text) if text.isdecimal() else float(text)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"must be {word} or a number, got {text!r}") from None
+
+    return convert
+
+
+class _PrintVersion(argparse.Action):
+    """Looks the version up only when asked, because `importlib.metadata` would double the time of `--help`."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"conformal-torch {version('conformal-torch')}")
+        parser.exit()

@@ -1,0 +1,203 @@
+"""`conformal-torch calibrate`: fits the score, calibrates it on other rows, and saves the result."""
+
+import os
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import compress
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from conformal_torch.cli import methods
+from conformal_torch.cli.calibration_file import calibration_path, refuse_to_replace_another_file
+from conformal_torch.cli.console import progress, say, some
+from conformal_torch.cli.devices import choose_device, scoring_device
+from conformal_torch.cli.layout import Layout, remember
+from conformal_torch.cli.model import TextModel
+from conformal_torch.cli.paths import check_destination, check_source
+from conformal_torch.cli.rows import Rows, Source, account_for_missing_targets, joined, open_source, table_at
+from conformal_torch.cli.shards import world_size
+from conformal_torch.cli.split import Split
+from conformal_torch.errors import warn
+from conformal_torch.predictor import Predictor
+from conformal_torch.weights import record_weights
+
+_FIT_SHARE = 0.5
+
+
+def run(arguments: Namespace) -> None:
+    """The old calibration stays in place until the new one is whole."""
+    if world_size() > 1:
+        raise ValueError("calibrate runs in one process: only predict and evaluate are sharded by torchrun")
+    _check_inputs(arguments)
+    path = calibration_path(arguments)
+    refuse_to_replace_another_file(path)
+    check_destination(path)
+    device = choose_device(arguments.device)
+    model = None
+    if arguments.model is not None:
+        model = TextModel(arguments.model, device, arguments.batch_size, arguments.max_length)
+
+    with open_source(arguments.data, arguments, {}, model, with_truth=True) as source:
+        if source is None:
+            raise ValueError(f"{arguments.data} has no rows to calibrate on")
+        name, method = methods.choose(arguments, source.layout)
+        if not method.needs_features:
+            source.layout = replace(source.layout, feature_columns=None)
+        if name == "interaction" and arguments.train is None:
+            _switch_interactions_off(arguments)
+        predictor = methods.build(method, arguments, source.layout)
+        predictor.to(scoring_device(arguments.device))
+        _fit_and_calibrate(predictor, source, arguments, model)
+
+    remember(predictor, source.layout)
+    if model is not None:
+        record_weights(predictor, model.module)
+        predictor.metadata["max_length"] = model.max_length
+    predictor.save(path)
+    _summarise(predictor, name, source.layout, path, arguments)
+
+
+def _check_inputs(arguments: Namespace) -> None:
+    """Before the model loads, which takes seconds."""
+    paths = [path for path in (arguments.data, arguments.train, arguments.fit) if path is not None]
+    if paths.count("-") > 1:
+        raise ValueError("only one of --data, --train and --fit can be standard input")
+    for path in paths:
+        check_source(path)
+    if arguments.fit is not None and arguments.fit_share is not None:
+        raise ValueError("give --fit or --fit-share, not both")
+    for flag, path in (("--train", arguments.train), ("--fit", arguments.fit)):
+        if path not in (None, "-") and arguments.data != "-" and os.path.samefile(path, arguments.data):
+            warn(
+                f"{flag} and --data are one file, which voids the coverage guarantee: calibration needs rows that "
+                f"nothing has learned from. Leave {flag} out to have one table split safely"
+            )
+
+
+def _switch_interactions_off(arguments: Namespace) -> None:
+    """Learning them from a part of `--data` would cost more calibration rows than it gains."""
+    if arguments.weight:
+        raise ValueError("--weight needs --train, whose labels show which labels go together")
+    arguments.weight = 0.0
+    say("without --train, no combination of labels is penalised; the training rows' labels give smaller sets")
+
+
+def _fit_and_calibrate(predictor: Predictor, source: Source, arguments: Namespace, model: TextModel | None) -> None:
+    layout, score = source.layout, predictor.score
+    learns = score.learns_from_preds and not score.is_fitted
+    # A regression score has no use for training labels, so there --train can only mean the rows to fit on.
+    fit_path = arguments.fit or (arguments.train if layout.is_regression else None)
+    splits = learns and fit_path is None
+    split = Split(arguments.hold_out or 0.0, (arguments.fit_share or _FIT_SHARE) if splits else 0.0, arguments.seed)
+    if not learns and (arguments.fit or arguments.fit_share):
+        warn(f"{methods.describe(predictor)} learns nothing from outputs, so --fit and --fit-share are not used")
+
+    train_labels = None
+    if not layout.is_regression and not score.is_fitted and arguments.train is not None:
+        train_labels = _train_labels(arguments, layout)
+    opening = source.opening()
+    counts: list[int] = []
+    parts: Iterable[Rows] = _read(source, split, arguments, "calibrating", counts)
+    if splits:
+        parts = list(parts)  # The fit must end before the first row is scored, and standard input is read only once.
+        _fit(predictor, [_select(rows, split.fits(rows.positions)) for rows in parts], train_labels, layout)
+        parts = [_select(rows, ~split.fits(rows.positions)) for rows in parts]
+    elif learns and fit_path is not None:
+        _fit(predictor, _fitting_rows(fit_path, arguments, layout, model), train_labels, layout)
+    elif not score.is_fitted:
+        score.fit(target=torch.zeros(1, len(layout.names)) if train_labels is None else train_labels)
+
+    scores, groups = [], []
+    for rows in filter(None, parts):
+        scores.append(predictor.scores(rows.preds, rows.target, features=rows.features).cpu())
+        groups.append(rows.groups)
+    if not scores:
+        raise ValueError(f"{source.name} has too few rows: none is left to calibrate on")
+    predictor.calibrate_scores(predictor.join_scores(scores), groups=joined(groups))
+    predictor.metadata["table"] = {
+        "opening": opening,
+        "rows": sum(counts),
+        "hold_out": split.hold_out,
+        "seed": split.seed,
+    }
+
+
+def _read(source: Source, split: Split, arguments: Namespace, task: str, counts: list[int]) -> Iterator[Rows]:
+    """The rows that are not held out. Appends the length of each shard to `counts`."""
+    missing, first_missing = 0, None
+    with progress(task) as advance:
+        for shard in source.shards():
+            rows = source.read(shard, ~split.held_out(shard.positions) if split.hold_out else None)
+            missing += len(rows.without_target)
+            first_missing = first_missing or next(iter(rows.without_target), None)
+            counts.append(len(shard.ids))
+            advance(len(shard.ids))
+            yield rows
+    account_for_missing_targets(missing, first_missing, arguments)
+
+
+def _select(rows: Rows, keep: np.ndarray) -> Rows:
+    index = torch.from_numpy(keep)
+    return Rows(
+        ids=list(compress(rows.ids, keep)),
+        positions=rows.positions[keep],
+        preds=rows.preds[index],
+        target=None if rows.target is None else rows.target[index],
+        features=None if rows.features is None else rows.features[index],
+        groups=None if rows.groups is None else list(compress(rows.groups, keep)),
+    )
+
+
+def _fitting_rows(path: str, arguments: Namespace, layout: Layout, model: TextModel | None) -> list[Rows]:
+    memory = {**layout.memory(), "needs_features": layout.feature_columns is not None}
+    with open_source(path, arguments, memory, model, with_truth=True) as source:
+        if source is None:
+            raise ValueError(f"{path} has no rows to fit on")
+        source.layout = replace(source.layout, group_column=None)
+        return list(_read(source, Split(), arguments, "fitting", []))
+
+
+def _train_labels(arguments: Namespace, layout: Layout) -> Tensor:
+    """Sparse `[n, c]`. Nothing else of these rows is read."""
+    places, rows = [torch.empty(2, 0, dtype=torch.int64)], 0
+    index = {name: position for position, name in enumerate(layout.names)}
+    with table_at(arguments.train, arguments) as table:
+        for batch in table.batches():
+            labels = batch.labels(arguments.label_column, layout.names, arguments.label_separator)
+            pairs = [(rows + row, index[name]) for row, names in enumerate(labels) for name in names]
+            places.append(torch.tensor(pairs, dtype=torch.int64).reshape(-1, 2).T)
+            rows += len(batch)
+    if not rows:
+        raise ValueError(f"{arguments.train} has no training rows")
+    indices = torch.cat(places, dim=1)
+    ones = torch.ones(indices.shape[1], dtype=torch.uint8)
+    return torch.sparse_coo_tensor(indices, ones, (rows, len(index)), check_invariants=True).coalesce()
+
+
+def _fit(predictor: Predictor, parts: list[Rows], train_labels: Tensor | None, layout: Layout) -> None:
+    preds, target, features = (
+        joined([getattr(rows, name) for rows in parts]) for name in ("preds", "target", "features")
+    )
+    if not len(preds):
+        raise ValueError("there are too few rows: none is left to fit the score on")
+    say(f"fitting on {len(preds):,} rows")
+    more = {} if layout.is_regression or train_labels is None else {"train_target": train_labels}
+    predictor.score.fit(preds=preds, target=target, features=features, **more)
+
+
+def _summarise(predictor: Predictor, name: str, layout: Layout, path: Path, arguments: Namespace) -> None:
+    # Each call warns if there are too few rows for --alpha.
+    for group in predictor.group_sizes or [None]:
+        predictor.threshold(arguments.alpha, group=group)
+    what = f"{len(layout.names):,} {'target' if layout.is_regression else 'label'}{'s' * (len(layout.names) != 1)}"
+    groups = f" in {len(predictor.group_sizes):,} groups" if predictor.group_sizes else ""
+    say(
+        f"calibrated {name} on {predictor.n_calibration:,} rows{groups}: {layout.kind} for {what}, {some(layout.names)}"
+    )
+    if arguments.hold_out:
+        say(f"held out {arguments.hold_out:.0%} of the rows: evaluate uses those alone when given the same table")
+    say(f"wrote {path}")

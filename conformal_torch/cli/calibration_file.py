@@ -1,0 +1,124 @@
+"""Where a calibration is kept, and whether it belongs to the model at hand."""
+
+import shlex
+from argparse import Namespace
+from pathlib import Path
+
+import safetensors
+
+from conformal_torch.cli.console import some
+from conformal_torch.cli.devices import choose_device, scoring_device
+from conformal_torch.cli.model import TextModel, is_hub_name
+from conformal_torch.errors import StaleCalibrationError, warn
+from conformal_torch.predictor import Predictor
+from conformal_torch.storage import FORMAT, load
+from conformal_torch.weights import check_weights, difference, fingerprint
+
+FILE_NAME = "conformal.safetensors"
+
+
+def calibration_path(arguments: Namespace) -> Path:
+    """`--calibration`, or the model's folder. A hub name has no folder, so its file is here and named after it."""
+    if arguments.calibration is not None:
+        return arguments.calibration / FILE_NAME if arguments.calibration.is_dir() else arguments.calibration
+    if arguments.model is None:
+        return Path(FILE_NAME)
+    if is_hub_name(arguments.model):
+        return Path(f"{arguments.model.replace('/', '--')}.{FILE_NAME}")
+    return Path(arguments.model, FILE_NAME)
+
+
+def refuse_to_replace_another_file(path: Path) -> None:
+    """`--calibration calibration.jsonl` is an easy slip, and must not cost the rows."""
+    if not path.is_file() or not path.stat().st_size:
+        return
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            replaceable = (file.metadata() or {}).get("format") == FORMAT
+    except safetensors.SafetensorError:
+        replaceable = path.suffix == ".safetensors"  # Damaged, and so what calibrating again is for.
+    if not replaceable:
+        raise ValueError(f"{path} is not a calibration file and was left alone: --calibration names the file to write")
+
+
+def load_calibrated(arguments: Namespace) -> tuple[Path, Predictor, TextModel | None]:
+    """The calibration and, with `--model`, the model that it was checked to belong to."""
+    path = calibration_path(arguments)
+    if not path.is_file():
+        path = _published(arguments, path)
+    predictor = load(path)
+    if predictor._kind == "cross_conformal_predictor":
+        raise ValueError(f"{path} is cross-conformal and needs the outputs of every fold's model: use it from Python")
+    predictor.to(scoring_device(arguments.device))
+    if arguments.model is None:
+        if predictor.fingerprint is not None:
+            warn(f"{path} belongs to one model's weights, and nothing checks that the saved outputs are that model's")
+        return path, predictor, None
+    device = choose_device(arguments.device)
+    model = TextModel(arguments.model, device, arguments.batch_size, predictor.metadata.get("max_length"))
+    refuse_other_names(calibrated_names(predictor), model.names, f"the model {model.name}", in_order=True)
+    _check_weights(predictor, model, path, arguments)
+    return path, predictor, model
+
+
+def is_stale(predictor: Predictor, model: TextModel | None) -> bool:
+    """Whether `model` is known to have other weights than were calibrated."""
+    if model is None or predictor.fingerprint is None:
+        return False
+    return difference(predictor.fingerprint, fingerprint(model.module)) is not None
+
+
+def calibrated_names(predictor: Predictor) -> list[str] | None:
+    """The labels or targets, if the calibration names them."""
+    return getattr(predictor.score, "label_names", None) or predictor.metadata.get("target_names")
+
+
+def refuse_other_names(calibrated: list[str] | None, found: list[str], owner: str, *, in_order: bool) -> None:
+    """Raises unless `owner` has the labels or targets of the calibration."""
+    if calibrated is None or calibrated == found:
+        return
+    known, present = set(calibrated), set(found)
+    lacking, extra = [name for name in calibrated if name not in present], [name for name in found if name not in known]
+    problems = [f"{verb} {some(names)}" for verb, names in (("lacks", lacking), ("adds", extra)) if names]
+    if problems or in_order:
+        difference = " and ".join(problems) or "has them in another order"
+        raise ValueError(f"the labels or targets of {owner} differ from the calibration's: it {difference}")
+
+
+def _published(arguments: Namespace, missing: Path) -> Path:
+    """A hub model's own calibration, where its authors uploaded one."""
+    if arguments.calibration is None and arguments.model is not None and is_hub_name(arguments.model):
+        from transformers.utils import cached_file
+
+        try:
+            return Path(str(cached_file(arguments.model, FILE_NAME)))
+        except OSError:
+            raise FileNotFoundError(
+                f"there is no folder {arguments.model}, no calibration file at {missing}, and none could be fetched "
+                f"from the hub. If the name is right, make one with: {_calibrate_command(arguments)}"
+            ) from None
+    advice = "" if arguments.model or arguments.calibration else "give --model or --calibration, or "
+    raise FileNotFoundError(
+        f"there is no calibration file at {missing}: {advice}calibrate first, with: {_calibrate_command(arguments)}"
+    )
+
+
+def _check_weights(predictor: Predictor, model: TextModel, path: Path, arguments: Namespace) -> None:
+    if predictor.fingerprint is None:
+        warn(f"{path} does not say which weights it was made with, so nothing checks that they are {model.name}'s")
+    advice = f"Recalibrate with: {_calibrate_command(arguments)} (or pass --allow-stale, which voids the guarantee)"
+    try:
+        check_weights(predictor, model.module, advice=advice)
+    except StaleCalibrationError as error:
+        if not arguments.allow_stale:
+            raise StaleCalibrationError(f"{path} is stale: {error}") from None
+        warn(f"{path} is stale: it was made with other weights, so the coverage guarantee does not hold")
+
+
+def _calibrate_command(arguments: Namespace) -> str:
+    words = ["conformal-torch", "calibrate"]
+    if arguments.model:
+        words += ["--model", arguments.model, "--train", "TRAINING_ROWS"]
+    if arguments.calibration:
+        words += ["--calibration", str(arguments.calibration)]
+    return shlex.join([*words, "--data", "HELD_OUT_ROWS"])

@@ -1,0 +1,169 @@
+"""Turns the tally of a whole table into an `Evaluation`."""
+
+import math
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from conformal_torch.cli.answers import Answerer
+from conformal_torch.cli.evaluation import Evaluation, Example, Level, Sizes, Slice
+from conformal_torch.cli.intervals import CoverageByChance, coverage_interval, effective_calibration_rows
+from conformal_torch.cli.methods import describe
+from conformal_torch.cli.rows import Rows
+from conformal_torch.cli.tally import Counts, Tally
+
+_UNIT: dict[str, Any] = {"recall": "labels", "regression": "volume"}
+_SIZE_BANDS = 5
+_QUANTILES = 10_000
+
+
+def evaluation_of(tally: Tally, answerer: Answerer, arguments: Namespace, data: str, warnings: list[str]) -> Evaluation:
+    """`tally` has at least one row. `warnings` are what is already known to be wrong."""
+    predictor, counts = answerer.predictor, tally.counts
+    whole = _slice("", *counts["all"][""])
+    calibration_rows: float = predictor.n_calibration
+    if predictor.group_sizes:
+        test_rows = {group: int(rows) for group, (rows, _) in counts["group"].items()}
+        calibration_rows = effective_calibration_rows(test_rows, predictor.group_sizes)
+    chance = CoverageByChance(whole.rows, calibration_rows, arguments.alpha)
+    below_level = chance.rules_out(whole.coverage)
+    sizes = _SizeCounts(counts["log_size"], whole_numbers=answerer.rule != "regression")
+    size = Sizes(
+        unit=_UNIT.get(answerer.rule, "label combinations"),
+        mean=_exp(tally.log_total_size - math.log(whole.rows)),
+        median=sizes.quantile(0.5),
+        percentile_90=sizes.quantile(0.9),
+        empty=_rows(counts["log_size"], "-inf") / whole.rows,
+        whole_space=_rows(counts["whole_space"], "True") / whole.rows,
+        estimated=_rows(counts["exact"], "False") / whole.rows,
+    )
+    return Evaluation(
+        rule=answerer.rule,
+        method=describe(predictor),
+        data=data,
+        model=arguments.model,
+        names=answerer.names,
+        alpha=arguments.alpha,
+        rows=whole.rows,
+        calibration_rows=predictor.n_calibration,
+        coverage=whole.coverage,
+        interval=whole.interval,
+        expected=chance.range(),
+        below_level=below_level,
+        size=size,
+        levels=[
+            Level(float(alpha), covered / rows, CoverageByChance(whole.rows, calibration_rows, float(alpha)).range())
+            for alpha, (rows, covered) in counts["level"].items()
+        ],
+        by_group=_worst_first(counts.get("group", {})),
+        by_label=_worst_first(counts.get("label", {})),
+        by_size=sizes.bands(),
+        warnings=warnings + _warnings(whole, size, arguments.alpha, below_level),
+        predictor=predictor,
+        log_sizes=sizes.log_quantiles(min(whole.rows, _QUANTILES)),
+        p_values=_sorted_counts(counts["p_value"])[:2] if "p_value" in counts else None,
+        examples=[_example(row, answerer) for row in tally.examples],
+        misses=[_example(row, answerer) for row in tally.misses],
+    )
+
+
+def _warnings(whole: Slice, size: Sizes, alpha: float, below_level: bool) -> list[str]:
+    found = []
+    if below_level:
+        found.append(
+            f"Coverage is {whole.coverage:.1%}, significantly below the level of {100 * (1 - alpha):g}%. This usually "
+            "means that the data has shifted since calibration: calibrate again on rows like these."
+        )
+    if size.whole_space:
+        found.append(
+            f"{round(size.whole_space * whole.rows):,} of {whole.rows:,} rows got the whole space, for lack of "
+            "calibration rows. They count as covered, but their answers say nothing."
+        )
+    return found
+
+
+class _SizeCounts:
+    """The rows at each log size, which is kept to three decimals: a size is known to 0.05%."""
+
+    def __init__(self, counts: Counts, *, whole_numbers: bool) -> None:
+        self._logs, rows, covered = _sorted_counts(counts)
+        self._rows, self._covered = rows.cumsum(0), covered.cumsum(0)
+        self._whole_numbers = whole_numbers
+
+    def quantile(self, share: float) -> float:
+        return self._size(int(self._places(torch.tensor(share, dtype=torch.float64))))
+
+    def log_quantiles(self, count: int) -> Tensor:
+        return self._logs[self._places((torch.arange(count, dtype=torch.float64) + 0.5) / count)]
+
+    def bands(self) -> list[Slice]:
+        """Rows of one size stay together, so ties give fewer bands."""
+        ends = self._places(torch.arange(1, _SIZE_BANDS + 1, dtype=torch.float64) / _SIZE_BANDS).unique().tolist()
+        bands, start, rows_before, covered_before = [], 0, 0.0, 0.0
+        for end in ends:
+            rows, covered = float(self._rows[end]), float(self._covered[end])
+            name = " to ".join(dict.fromkeys(size_text(self._size(place)) for place in (start, end)))
+            bands.append(_slice(name, rows - rows_before, covered - covered_before))
+            start, rows_before, covered_before = end + 1, rows, covered
+        return bands
+
+    def _places(self, shares: Tensor) -> Tensor:
+        return torch.searchsorted(self._rows, shares * self._rows[-1] - 1e-9)
+
+    def _size(self, place: int) -> float:
+        size = _exp(float(self._logs[place]))
+        return float(round(size)) if self._whole_numbers and math.isfinite(size) else size
+
+
+def size_text(size: float) -> str:
+    """A count or a volume, to three digits or to the whole number."""
+    return "unbounded" if math.isinf(size) else f"{size:,.0f}" if 100 <= size < 1e6 else f"{size:.3g}"
+
+
+def _exp(log: float) -> float:
+    return float(torch.tensor(log, dtype=torch.float64).exp())  # Gives inf where `math.exp` raises.
+
+
+def _sorted_counts(counts: Counts) -> tuple[Tensor, Tensor, Tensor]:
+    table = torch.tensor(sorted([float(key), *value] for key, value in counts.items()), dtype=torch.float64)
+    keys, rows, covered = table.T.contiguous()
+    return keys, rows, covered
+
+
+def _rows(counts: Counts, key: str) -> float:
+    return counts[key][0] if key in counts else 0
+
+
+def _slice(name: str, rows: float, covered: float) -> Slice:
+    return Slice(name, int(rows), covered / rows, coverage_interval(covered, int(rows)))
+
+
+def _worst_first(counts: Counts) -> list[Slice]:
+    """By the top of the interval, or one unlucky row would outrank a label that is missed all the time."""
+    slices = [_slice(name, *value) for name, value in counts.items()]
+    return sorted(slices, key=lambda each: (each.interval[1], each.coverage, each.name))
+
+
+def _example(row: dict[str, Any], answerer: Answerer) -> Example:
+    preds, target, features = (
+        None if row[part] is None else torch.from_numpy(np.array([row[part]]))
+        for part in ("preds", "target", "features")
+    )
+    assert preds is not None and target is not None
+    groups = None if row["group"] is None else [row["group"]]
+    rows = Rows([row["id"]], np.zeros(1), preds, target, features, groups)
+    region = answerer.region(rows)
+    values = dict(zip(answerer.names, row["target"], strict=True))
+    return Example(
+        id=row["id"],
+        text=row["text"],
+        group=row["group"],
+        truth=values if answerer.rule == "regression" else [name for name, on in values.items() if on],
+        answer=answerer.records(rows, region)[0],
+        explanation=answerer.explanations(rows, region)[0],
+        region=region,
+        target=target,
+    )
