@@ -43,18 +43,16 @@ class PerLabelScore(Score):
         pass
 
     def outputs(self, preds: Array, n_labels: int | None = None) -> Tensor:
-        """`preds`, checked, as finite float64 `[B, c]`."""
+        """`preds`, checked, as floats `[B, c]`."""
         given = as_tensor(preds, "preds")
         expected = self.n_labels or n_labels
         if expected is None and (given.ndim != 2 or given.shape[1] == 0):
             raise ValueError(f"preds has shape {tuple(given.shape)}, but must have shape (rows, labels)")
-        outputs = checked_outputs(given, expected or given.shape[1], self.inputs).to(given.device)
-        # Infinite costs are reserved: −inf for a label that does not count, +inf for the whole space.
-        return outputs.double().clamp(-_LARGEST, _LARGEST)
+        return checked_outputs(given, expected or given.shape[1], self.inputs).to(given.device)
 
     @abstractmethod
     def costs(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Each label's cost when present, and when absent. Both broadcast to `[B, c]`."""
+        """Each label's cost when present, and when absent. Both are float64, and broadcast to `outputs`."""
 
     def label_scores(self, preds: Array, target: Array) -> Tensor:
         """float64 `[B, c]`: what each label's true value costs."""
@@ -90,11 +88,18 @@ class LabelErrorScore(PerLabelScore, kind="label_error_score"):
     """A label costs |ŷ − y|. For logits it costs the logit of that, which ranks alike and never saturates."""
 
     def costs(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        return (-outputs if self.inputs == "logits" else 1 - outputs), outputs
+        absent = _finite_copy(outputs)
+        return (-absent if self.inputs == "logits" else 1 - absent), absent
 
 
 class MissedLabelScore(PerLabelScore, kind="missed_label_score"):
     """A present label costs minus its output. An absent one never counts, because listing it misses nothing."""
 
     def costs(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        return -outputs, outputs.new_full((), -math.inf)
+        present = _finite_copy(outputs).neg_()
+        return present, present.new_full((), -math.inf)
+
+
+def _finite_copy(outputs: Tensor) -> Tensor:
+    # Infinite costs are reserved: −inf for a label that does not count, +inf for the whole space.
+    return outputs.to(torch.float64, copy=True).clamp_(-_LARGEST, _LARGEST)

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from conformal_torch.inputs import Array, as_tensor
+from conformal_torch.labelsets.checks import checked_target
 from conformal_torch.predictor import Predictor
 from conformal_torch.rules.label_boxes import LabelBoxes
 from conformal_torch.rules.label_costs import MissedLabelScore
@@ -42,12 +44,14 @@ class RecallPredictor(Predictor, kind="recall_predictor"):
 
     def scores(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
         """float64 `[B, k]`: minus the outputs of each row's true labels, padded with −inf to the longest row."""
-        costs = self.score.label_scores(preds, target)
-        counted = costs != _PADDING
-        lengths = counted.sum(dim=1, keepdim=True)
-        width = int(lengths.max()) if len(costs) else 0
-        packed = costs.new_full((len(costs), width), _PADDING)
-        return packed.masked_scatter_(torch.arange(width, device=costs.device) < lengths, costs[counted])
+        outputs = self.score.outputs(preds)
+        # In NumPy, whose masked copies are several times faster than torch's on the CPU.
+        on = checked_target(target, *outputs.shape).numpy()
+        lengths = on.sum(axis=1, keepdims=True)
+        packed = np.full((len(on), lengths.max(initial=0)), _PADDING)
+        costs, _ = self.score.costs(torch.from_numpy(outputs.cpu().numpy()[on]))
+        packed[np.arange(packed.shape[1]) < lengths] = costs.numpy()
+        return torch.from_numpy(packed).to(outputs.device)
 
     def join_scores(self, batches: Sequence[Tensor]) -> Tensor:
         filled = [batch for batch in batches if len(batch)]
@@ -86,7 +90,7 @@ class RecallPredictor(Predictor, kind="recall_predictor"):
         outputs = self.score.outputs(preds, self._n_labels)
         thresholds = self._thresholds(alpha, groups, len(outputs)).to(outputs.device)
         if non_empty:
-            thresholds = torch.maximum(thresholds, -outputs.amax(dim=1))
+            thresholds = torch.maximum(thresholds, self.score.costs(outputs.amax(dim=1))[0])
         return self.score.boxes(outputs, thresholds[:, None])
 
     def cutoff(self, alpha: float = 0.1, *, group: str | int | None = None) -> float:
@@ -113,17 +117,16 @@ class RecallPredictor(Predictor, kind="recall_predictor"):
         return scores
 
     def _threshold_of(self, arranged: Tensor, alpha: Fraction) -> Tensor:
-        counted = arranged != _PADDING
-        lengths = counted.sum(dim=1)
-        costs, order = arranged[counted].sort(descending=True)
-        row_lengths = lengths.repeat_interleave(lengths)[order]
-        allowed = alpha * (len(arranged) + 1) - 1
+        padded = arranged.numpy()
+        counted = padded != _PADDING
+        lengths = counted.sum(axis=1)
+        # By row length, because a float sum of thirds and sevenths can land on either side of what is allowed.
+        by_length = {int(k): np.sort(padded[lengths == k][counted[lengths == k]]) for k in np.unique(lengths) if k}
+        allowed = alpha * (len(padded) + 1) - 1
 
-        def missed_shares(misses: int) -> Fraction:
-            # Counted by row length, because a float sum of thirds and sevenths can land on either side of `allowed`.
-            by_length = row_lengths[:misses].bincount().tolist()
-            return sum((Fraction(count, length) for length, count in enumerate(by_length) if count), Fraction(0))
+        def is_safe(threshold: float) -> bool:
+            misses = {k: len(costs) - int(costs.searchsorted(threshold, "right")) for k, costs in by_length.items()}
+            return sum(Fraction(count, k) for k, count in misses.items()) <= allowed
 
-        affordable = bisect.bisect_right(range(len(costs) + 1), allowed, key=missed_shares) - 1
-        # The first label that must not be missed. Labels that tie with it are listed too.
-        return costs[affordable].clone() if affordable < len(costs) else costs.new_full((), -math.inf)
+        candidates = np.sort(np.concatenate([[-math.inf], *by_length.values()]))
+        return torch.tensor(candidates[bisect.bisect_left(candidates, True, key=is_safe)], dtype=torch.float64)
