@@ -83,6 +83,9 @@ class GlobalCovariance(Covariance, kind="global_covariance"):
     needs_features = False
     _factor: Tensor
 
+    def __repr__(self) -> str:
+        return "GlobalCovariance()"
+
     def fit(self, rows: FittingRows, *, density: bool, memory_budget: int) -> None:
         self._factor = torch.linalg.cholesky(global_covariance(rows))
         self.n_targets = len(self._factor)

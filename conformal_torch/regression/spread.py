@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from conformal_torch.regression.checks import FittingRows
+from conformal_torch.regression.kernels import sample_covariance
 
 RIDGE = 1e-11
 """The share of each variance that is added to it: above rounding error, and far below what a score could show."""
@@ -21,8 +22,7 @@ def target_scales(rows: FittingRows) -> Tensor:
 def global_covariance(rows: FittingRows) -> Tensor:
     """float64 `[m, m]`, positive definite: the residuals' sample covariance, repaired only where it is degenerate."""
     n, m = rows.residuals.shape
-    centred = rows.residuals - rows.residuals.mean(dim=0)
-    covariance = centred.T @ centred / (n - 1)
+    covariance = sample_covariance(rows.residuals)
     scales, constant = _scales(rows, covariance.diagonal().sqrt())
     covariance = covariance.masked_fill(constant[:, None] | constant, 0.0)
     if n <= m:

@@ -1,0 +1,160 @@
+"""The score whose regions are ellipsoids."""
+
+import math
+from collections.abc import Iterator
+from copy import copy
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from conformal_torch.inputs import Array, as_tensor, row_thresholds
+from conformal_torch.protocols import Score
+from conformal_torch.regression import kernels
+from conformal_torch.regression.checks import checked_features, checked_preds, checked_target, fitting_rows
+from conformal_torch.regression.chunks import MEMORY_BUDGET, checked_budget, row_chunks
+from conformal_torch.regression.covariance import Covariance, GlobalCovariance
+from conformal_torch.regression.ellipsoids import Ellipsoids, squared_distances
+from conformal_torch.regression.radial import Radial
+from conformal_torch.state import State
+
+
+class EllipsoidScore(Score, kind="ellipsoid_score"):
+    """The Mahalanobis distance √(rᵀΣ⁻¹r) of the residual r = target − preds.
+
+    `preds` and `target` are `[B, m]`, or `[B]` for one target. The regions hold the target with probability at least
+    1 − α however wrong Σ is, if `fit` did not see the calibration rows. A better Σ makes them smaller.
+
+    Args:
+        covariance: None for one Σ for all rows (the standard global ellipsoid, SGE). `LocalCovariance()`,
+            `LearnedCovariance()` and `PredictedCovariance()` give each row its own, from `features`. A copy is fitted,
+            and becomes `score.covariance`.
+        density: Scores by the negative log density instead, which adds ½ log det Σ. That aims at the least mean volume,
+            but covers hard rows less often, and may leave their regions empty.
+        drop_missing: Leaves rows with a missing (NaN) target out of fitting and calibration, and scores them NaN.
+        memory_budget: Bytes of working memory for a call, beyond its inputs and its result. It changes no result.
+
+    >>> import conformal_torch as ct
+    >>> target = torch.randn(3000, 2, generator=torch.Generator().manual_seed(0)) @ torch.tensor([[1, 0.9], [0, 0.3]])
+    >>> preds = torch.zeros(1000, 2)
+    >>> score = ct.EllipsoidScore().fit(preds=preds, target=target[:1000])
+    >>> region = ct.ConformalPredictor(score).calibrate(preds, target[1000:2000]).predict(preds, alpha=0.1)
+    >>> round(region.contains(target[2000:]).double().mean().item(), 1)
+    0.9
+    """
+
+    def __init__(
+        self,
+        covariance: Covariance | None = None,
+        density: bool = False,
+        *,
+        drop_missing: bool = False,
+        memory_budget: int = MEMORY_BUDGET,
+    ) -> None:
+        if covariance is not None and not isinstance(covariance, Covariance):
+            raise ValueError(
+                "covariance must be None, LocalCovariance(), LearnedCovariance() or PredictedCovariance(), "
+                f"got {covariance!r}"
+            )
+        self.covariance = GlobalCovariance() if covariance is None else covariance
+        self.density = bool(density)
+        self.drop_missing = bool(drop_missing)
+        self.memory_budget = checked_budget(memory_budget)
+
+    def __repr__(self) -> str:
+        return f"EllipsoidScore({self.covariance!r}, density={self.density})"
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.covariance.is_fitted
+
+    @property
+    def needs_features(self) -> bool:
+        """Whether every call needs `features`. If not, they are ignored."""
+        return self.covariance.needs_features
+
+    def _fit(self, *, target: Array, preds: Array | None, features: Array | None) -> None:
+        rows = fitting_rows(preds, target, features, needs_features=self.needs_features, drop_missing=self.drop_missing)
+        covariance = copy(self.covariance)
+        covariance.fit(rows, density=self.density, memory_budget=self.memory_budget)
+        self.covariance = covariance
+
+    def score(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
+        preds, features = self._checked(preds, features)
+        target = checked_target(target, preds, drop_missing=self.drop_missing)
+        radial, scores = self._radial(preds), preds.new_empty(len(preds))
+        for rows, center, factor in self._chunks(preds, features):
+            squared = squared_distances(factor, center, target[rows, None])[:, 0]
+            scores[rows] = radial.score(squared, radial.lowest(factor))
+        return scores.masked_fill_(target.isnan().any(dim=1), math.nan) if self.drop_missing else scores
+
+    def lowest(self, preds: Array, *, features: Array | None = None) -> Tensor:
+        preds, features = self._checked(preds, features)
+        radial, lowest = self._radial(preds), preds.new_zeros(len(preds))
+        if self.density:
+            for rows, _, factor in self._chunks(preds, features):
+                lowest[rows] = radial.lowest(factor)
+        return lowest
+
+    def region(self, preds: Array, threshold: float | Array, *, features: Array | None = None) -> Ellipsoids:
+        flat = as_tensor(preds, "preds").ndim == 1
+        preds, features = self._checked(preds, features)
+        thresholds = row_thresholds(threshold, len(preds), preds.device).contiguous()
+        shared = isinstance(self.covariance, GlobalCovariance)
+        centers = preds.new_empty(preds.shape)
+        factors = kernels.empty_factors(min(len(preds), 1) if shared else len(preds), preds.shape[1], preds.device)
+        for rows, center, factor in self._chunks(preds, features):
+            centers[rows], factors[slice(1) if shared else rows] = center, factor
+        return Ellipsoids(
+            centers,
+            thresholds,
+            factors,
+            self._radial(preds),
+            _flat=flat,
+            _memory_budget=self.memory_budget,
+            drop_missing=self.drop_missing,
+        )
+
+    def to(self, device: torch.device | str) -> Self:
+        self.covariance = self.covariance.to(device)
+        return self
+
+    def state(self) -> State:
+        return {
+            "covariance": self.covariance,
+            "density": self.density,
+            "drop_missing": self.drop_missing,
+            "memory_budget": self.memory_budget,
+        }
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        return cls(
+            state["covariance"],
+            state["density"],
+            drop_missing=state["drop_missing"],
+            memory_budget=state["memory_budget"],
+        )
+
+    def _radial(self, preds: Tensor) -> Radial:
+        return Radial(preds.shape[1], self.density, self.covariance.degrees_of_freedom)
+
+    def _checked(self, preds: Array, features: Array | None) -> tuple[Tensor, Tensor | None]:
+        if not self.is_fitted:
+            arguments = "preds=, target=, features=" if self.needs_features else "preds=, target="
+            raise ValueError(
+                f"the score is not fitted: call fit({arguments}) first, on rows that will not calibrate it"
+            )
+        preds = checked_preds(preds, self.covariance.n_targets)
+        features = checked_features(features, preds, self.covariance.n_features) if self.needs_features else None
+        self.covariance.check(preds, features)
+        return preds, features
+
+    def _chunks(self, preds: Tensor, features: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Each chunk's rows, centres and factors."""
+        covariance, m = self.covariance.to(preds.device), preds.shape[1]
+        # The caller still holds one chunk's factors while the next are made.
+        own = 8 * (4 * m * m + 8 * m + (0 if features is None else 2 * features.shape[1]))
+        for rows in row_chunks(len(preds), own + covariance.bytes_per_row(preds.device), self.memory_budget):
+            shapes = covariance.shapes(preds[rows], None if features is None else features[rows].double())
+            yield rows, preds[rows] if shapes.shift is None else preds[rows] + shapes.shift, shapes.factor

@@ -1,0 +1,147 @@
+"""One ellipsoid for each row: membership, volume, axes and bounding box."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from conformal_torch.inputs import Array
+from conformal_torch.protocols import Region
+from conformal_torch.regression import kernels
+from conformal_torch.regression.checks import checked_target, shaped_target
+from conformal_torch.regression.chunks import MEMORY_BUDGET, row_chunks
+from conformal_torch.regression.radial import Radial, log_determinant, log_unit_ball, sum_columns
+
+_BOUNDS_MARGIN = 1e-13  # Rounding must not leave a point that `contains` accepts outside the box.
+
+
+def squared_distances(factor: Tensor, center: Tensor, targets: Tensor) -> Tensor:
+    """`kernels.squared_distances`, with inf where a target is so far out that the sums overflow, or is missing."""
+    return kernels.squared_distances(factor, center, targets).nan_to_num_(nan=math.inf, posinf=math.inf)
+
+
+@dataclass(eq=False, repr=False)
+class Ellipsoids(Region):
+    """For each of `B` rows, the points `center + radius * factor @ u` with |u| ≤ 1. `EllipsoidScore` makes them.
+
+    With one target they are intervals. An infinite threshold gives the whole space. Under the density score a row's
+    region may be `empty`.
+
+    >>> import conformal_torch as ct
+    >>> errors = torch.tensor([[2.0, 0.0], [-2.0, 0.0], [0.0, 1.0], [0.0, -1.0], [0.0, 0.0]])
+    >>> score = ct.EllipsoidScore().fit(preds=torch.zeros(5, 2), target=errors)
+    >>> region = score.region(torch.tensor([[10.0, 20.0]]), threshold=2**0.5)
+    >>> region.contains(torch.tensor([[[11.9, 20.0], [10.0, 21.9]]]))
+    tensor([[ True, False]])
+    >>> region.axes()[0].round(decimals=6).tolist()
+    [[2.0, 1.0]]
+    """
+
+    center: Tensor
+    """float64 `[B, m]`: the prediction, plus the covariance's shift if it has one."""
+    threshold: Tensor
+    _factor: Tensor  # [1, m, m] if all rows share it.
+    _radial: Radial
+    _flat: bool = field(default=False, kw_only=True)  # The predictions were [B].
+    _memory_budget: int = field(default=MEMORY_BUDGET, kw_only=True)
+    drop_missing: bool = field(default=False, kw_only=True)
+
+    def __repr__(self) -> str:
+        return f"Ellipsoids(rows={len(self)}, targets={self._radial.m})"
+
+    def __getitem__(self, rows: int | slice | Array) -> Self:
+        """The regions of some rows, chosen as a tensor's are. One row stays a batch of one."""
+        index = torch.arange(len(self), device=self.center.device)[rows].reshape(-1)
+        factor = self._factor if len(self._factor) == 1 else self._factor[index]
+        return replace(self, center=self.center[index], threshold=self.threshold[index], _factor=factor)
+
+    @property
+    def factor(self) -> Tensor:
+        """float64 `[B, m, m]`: the lower Cholesky factor of `covariance`."""
+        return self._factor.expand(len(self), -1, -1)
+
+    @property
+    def covariance(self) -> Tensor:
+        """float64 `[B, m, m]`: each row's covariance Σ, before scaling. The boundary is at rᵀΣ⁻¹r = `radius`²."""
+        return (self._factor @ self._factor.mT).expand(len(self), -1, -1)
+
+    @property
+    def radius(self) -> Tensor:
+        """float64 `[B]`: the Mahalanobis distance of the boundary; inf for the whole space, and 0 where `empty`."""
+        return self._radial.radius(self.threshold, self._lowest())
+
+    @property
+    def empty(self) -> Tensor:
+        """bool `[B]`: whether even the centre scores above the threshold."""
+        return self._lowest() > self.threshold
+
+    def contains(self, target: Array) -> Tensor:
+        """bool `[B]` for `target` `[B, m]`, or `[B, K]` for `K` candidates a row, `[B, K, m]`.
+
+        This is `score <= threshold` to the last bit, and reuses each row's factor.
+        """
+        target = shaped_target(target, self.center, candidates=True)
+        targets = target if target.ndim == 3 else target[:, None]
+        inside = None
+        if not self._radial.density:
+            inside = kernels.within_radius(self._factor, self.center, targets, self.threshold)
+        if inside is None:
+            inside = self._compare_scores(
+                checked_target(targets, self.center, drop_missing=self.drop_missing, candidates=True)
+            )
+        return inside if target.ndim == 3 else inside[:, 0]
+
+    def log_size(self) -> Tensor:
+        """float64 `[B]`: the log volume; −inf where empty or a single point, +inf for the whole space."""
+        m = self._radial.m
+        return m * self.radius.log() + self._of_factors(log_determinant) + log_unit_ball(m)
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        """`(lower, upper)`, shaped like the predictions: the smallest box around each ellipsoid.
+
+        An empty region has lower = +inf and upper = −inf.
+        """
+        deviations = self._of_factors(lambda factor: sum_columns(factor * factor).sqrt())
+        reach = (self.radius * (1 + _BOUNDS_MARGIN)).masked_fill(self.empty, -math.inf)[:, None] * deviations
+        lower, upper = self.center - reach, self.center + reach
+        return (lower[:, 0], upper[:, 0]) if self._flat else (lower, upper)
+
+    def axes(self) -> tuple[Tensor, Tensor]:
+        """`(lengths, directions)`: half-axes `[B, m]`, longest first, and their unit vectors as `[B, m, m]` columns.
+
+        Torch's singular value decomposition does this, and on a GPU it waits for the device.
+        """
+        both = self._of_factors(_lengths_above_directions)
+        return self.radius[:, None] * both[:, 0], both[:, 1:].expand(len(self), -1, -1)
+
+    def _compare_scores(self, targets: Tensor) -> Tensor:
+        rows, candidates, m = targets.shape
+        inside = self.center.new_empty(rows, candidates, dtype=torch.bool)
+        lowest, per_candidate = self._lowest().expand(rows), 8 * (3 * m + 6)
+        for some in row_chunks(rows, candidates * per_candidate + 8 * m * m, self._memory_budget):
+            factor = self._factor if len(self._factor) == 1 else self._factor[some]
+            for part in row_chunks(candidates, per_candidate, self._memory_budget):
+                chunk = targets[some, part]
+                scores = self._radial.score(squared_distances(factor, self.center[some], chunk), lowest[some, None])
+                inside[some, part] = scores <= self.threshold[some, None]
+                if self.drop_missing:
+                    inside[some, part] &= ~chunk.isnan().any(dim=2)
+        return inside
+
+    def _lowest(self) -> Tensor:
+        return self._of_factors(self._radial.lowest)
+
+    def _of_factors(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """`function` of the distinct factors, a chunk at a time."""
+        chunks = row_chunks(len(self._factor), 64 * self._radial.m**2, self._memory_budget)
+        return torch.cat([function(self._factor[rows]) for rows in chunks or [slice(0)]])
+
+
+def _lengths_above_directions(factor: Tensor) -> Tensor:
+    # From the factor, with the widest target first: otherwise the short axes drown when scales differ by 1e16.
+    order = factor.square().sum(dim=2).argsort(dim=1, descending=True, stable=True)[:, :, None].expand_as(factor)
+    _, lengths, directions = torch.linalg.svd(factor.gather(1, order).mT)
+    return torch.cat([lengths[:, None], torch.empty_like(directions).scatter_(1, order, directions.mT)], dim=1)

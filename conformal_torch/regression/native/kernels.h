@@ -1,0 +1,124 @@
+// The inner loops, compiled once for each family of vector instructions and chosen when the program runs.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <string_view>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace conformal {
+
+// Points are stored in tiles, as [tile][1 + feature][kTile]: half the squared norm, then the features.
+constexpr int kTile = 32;
+// Queries go through the tiles in groups, stored as [feature][kGroup].
+constexpr int kGroup = 12;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// The points that may be among one query's nearest, by ascending index. A point's value is |x|²/2 − q·x in float32,
+// which ranks points as their distance does, up to rounding.
+struct Shortlist {
+  float* value;
+  int32_t* index;
+  int64_t size;
+  float limit;  // Points with a larger value stay out.
+};
+
+// At most k values are ≤ low, and at least k are ≤ high.
+struct Bracket {
+  float low, high;
+};
+
+// A row-major float64 matrix that someone else owns.
+struct Matrix {
+  const double* data;
+  int64_t rows, columns;
+
+  const double* operator[](int64_t row) const { return data + row * columns; }
+};
+
+struct Kernels {
+  std::string_view name;
+  // Appends to each of a group's shortlists the points of `count` tiles that are within its limit.
+  void (*sift)(const float* tiles, int64_t count, int32_t first, int64_t features, const float* group, Shortlist*);
+  // Brackets the k-th smallest value, about as tightly as `tolerance`. Overwrites up to kTile values beyond the list.
+  Bracket (*bracket)(Shortlist& list, int64_t k, float tolerance);
+  // The sample covariance of the chosen rows, written to the lower triangle of `out`. Sums run in the order of `chosen`
+  // and fuse nothing, so all instruction sets give the same bits.
+  void (*covariance)(Matrix rows, const int32_t* chosen, int64_t k, std::vector<double>& scratch, double* out);
+};
+
+namespace portable {
+#define CONFORMAL_KERNEL inline
+constexpr std::string_view kName = "portable";
+constexpr int kRows = 4;
+using Floats = float __attribute__((vector_size(16)));
+using Doubles = double __attribute__((vector_size(16)));
+CONFORMAL_KERNEL Floats minus_product(Floats sum, float a, Floats b) { return sum - a * b; }
+CONFORMAL_KERNEL uint32_t at_most(Floats values, float limit) {
+  const auto bits = (values <= limit) & decltype(values <= limit){1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+}
+#include "kernel_loops.h"
+#undef CONFORMAL_KERNEL
+}  // namespace portable
+
+#if defined(__x86_64__)
+namespace avx2 {
+#define CONFORMAL_KERNEL __attribute__((target("avx2,fma,popcnt"))) inline
+constexpr std::string_view kName = "avx2";
+constexpr int kRows = 6;
+using Floats = float __attribute__((vector_size(32)));
+using Doubles = double __attribute__((vector_size(32)));
+CONFORMAL_KERNEL Floats minus_product(Floats sum, float a, Floats b) {
+  return _mm256_fnmadd_ps(_mm256_set1_ps(a), b, sum);
+}
+CONFORMAL_KERNEL uint32_t at_most(Floats values, float limit) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(values, _mm256_set1_ps(limit), _CMP_LE_OQ));
+}
+#include "kernel_loops.h"
+#undef CONFORMAL_KERNEL
+}  // namespace avx2
+
+namespace avx512 {
+#define CONFORMAL_KERNEL __attribute__((target("avx512f,popcnt"))) inline
+constexpr std::string_view kName = "avx512";
+constexpr int kRows = 12;
+using Floats = float __attribute__((vector_size(64)));
+using Doubles = double __attribute__((vector_size(64)));
+CONFORMAL_KERNEL Floats minus_product(Floats sum, float a, Floats b) {
+  return _mm512_fnmadd_ps(_mm512_set1_ps(a), b, sum);
+}
+CONFORMAL_KERNEL uint32_t at_most(Floats values, float limit) {
+  return _mm512_cmp_ps_mask(values, _mm512_set1_ps(limit), _CMP_LE_OQ);
+}
+#include "kernel_loops.h"
+#undef CONFORMAL_KERNEL
+}  // namespace avx512
+#endif
+
+// Those that this processor can run, fastest first. All give the same results.
+inline std::vector<Kernels> available_kernels() {
+  std::vector<Kernels> available;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f")) available.push_back(avx512::kKernels);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) available.push_back(avx2::kKernels);
+#endif
+  available.push_back(portable::kKernels);
+  return available;
+}
+
+// The distance that defines "nearest", on every device: float64, summed in feature order, with nothing fused.
+inline double squared_distance(const double* a, const double* b, int64_t features) {
+  double sum = 0;
+  for (int64_t feature = 0; feature < features; ++feature) sum += (a[feature] - b[feature]) * (a[feature] - b[feature]);
+  return sum;
+}
+
+}  // namespace conformal
