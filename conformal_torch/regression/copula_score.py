@@ -1,0 +1,155 @@
+"""The score whose regions are boxes: Messoudi, Destercke and Rousseau's SEC and NEC, with the guarantee kept."""
+
+import math
+from numbers import Real
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from conformal_torch.inputs import Array, as_tensor, row_thresholds
+from conformal_torch.protocols import Score
+from conformal_torch.regression.boxes import Boxes, chunks, residual_sizes
+from conformal_torch.regression.checks import (
+    FittingRows,
+    checked_features,
+    checked_preds,
+    checked_target,
+    fitting_rows,
+)
+from conformal_torch.regression.chunks import MEMORY_BUDGET, checked_budget
+from conformal_torch.regression.copula_difficulty import Difficulty
+from conformal_torch.regression.marginals import Marginals
+from conformal_torch.regression.network import Training
+from conformal_torch.regression.spread import target_scales
+from conformal_torch.state import State
+
+
+class CopulaScore(Score, kind="copula_score"):
+    """Gives one interval for each target, such that all of them hold at once.
+
+    `fit` learns the distribution of each target's absolute residuals. A candidate's score is the highest level that
+    any of its `m` residuals reaches in these distributions, so calibration picks one level for all targets, and the
+    dependence between them (their empirical copula) decides how high it must be. Coverage is at least 1 − α if the
+    fitting rows are not the calibration rows. `preds` and `target` are `[B, m]`, or `[B]` for one target.
+
+    Args:
+        normalized: If False (SEC), all rows get boxes of one size. If True (NEC), a small network predicts each
+            residual's size from `features` and `preds`, so easy rows get smaller boxes.
+        offset: β, which is added to the predicted size so that no interval shrinks to nothing, in the targets' units.
+            The default is a tenth of the standard deviation of each target's residuals.
+        seed: Of the network's training. The global random state is neither read nor changed.
+        drop_missing: Leave out rows whose target has a NaN, in place of raising.
+        memory_budget: Bytes of working memory for scores and membership, beyond inputs and results.
+
+    >>> import conformal_torch as ct
+    >>> errors = torch.randn(3, 1000, 4, generator=torch.Generator().manual_seed(0))
+    >>> preds = torch.zeros(1000, 4)
+    >>> score = ct.CopulaScore().fit(preds=preds, target=errors[0])
+    >>> boxes = ct.ConformalPredictor(score).calibrate(preds, errors[1]).predict(preds, alpha=0.1)
+    >>> round(boxes.contains(errors[2]).double().mean().item(), 1)
+    0.9
+    """
+
+    def __init__(
+        self,
+        normalized: bool = False,
+        *,
+        offset: float | None = None,
+        seed: int = 0,
+        drop_missing: bool = False,
+        memory_budget: int = MEMORY_BUDGET,
+    ) -> None:
+        if normalized not in (True, False):
+            raise ValueError(f"normalized must be True or False, got {normalized!r}")
+        if offset is not None and not (isinstance(offset, Real) and 0 <= offset < math.inf):
+            raise ValueError(f"offset must be None or a number that is not negative, got {offset!r}")
+        self.normalized = bool(normalized)
+        self.offset = None if offset is None else float(offset)
+        self.seed = Training(seed=seed).seed
+        self.drop_missing = bool(drop_missing)
+        self.memory_budget = checked_budget(memory_budget)
+        self._marginals: Marginals | None = None
+        self._difficulty: Difficulty | None = None
+
+    @property
+    def needs_features(self) -> bool:
+        """Whether `fit`, `score` and `region` need `features`."""
+        return self.normalized
+
+    @property
+    def is_fitted(self) -> bool:
+        return self._marginals is not None
+
+    def _fit(self, *, target: Array, preds: Array | None, features: Array | None) -> None:
+        rows = fitting_rows(preds, target, features, needs_features=self.normalized, drop_missing=self.drop_missing)
+        difficulty = Difficulty.of(rows, self.offset, Training(seed=self.seed)) if self.normalized else None
+        self._marginals, self._difficulty = self._marginals_of(rows, difficulty), difficulty
+
+    def score(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
+        """float64 `[B]`: the highest of the targets' levels. It passes 1 well beyond the largest fitting residual."""
+        preds, difficulty, marginals = self._rows(preds, features)
+        target = checked_target(target, preds, drop_missing=self.drop_missing)
+        scores = preds.new_empty(len(preds))
+        for rows in chunks(*preds.shape, self.memory_budget, preds.device):
+            scores[rows] = marginals.level(residual_sizes(target[rows], preds[rows], difficulty[rows])).amax(dim=1)
+        return scores
+
+    def region(self, preds: Array, threshold: float | Array, *, features: Array | None = None) -> Boxes:
+        """The boxes in which each target stays at or below the level `threshold` (one number, or `[B]`)."""
+        preds = as_tensor(preds, "preds")
+        center, difficulty, marginals = self._rows(preds, features)
+        return Boxes(
+            center.clone(memory_format=torch.contiguous_format),
+            difficulty,
+            row_thresholds(threshold, len(center), center.device),
+            marginals,
+            flat=preds.ndim == 1,
+            drop_missing=self.drop_missing,
+            memory_budget=self.memory_budget,
+        )
+
+    def to(self, device: torch.device | str) -> Self:
+        self._marginals = self._marginals and self._marginals.to(device)
+        self._difficulty = self._difficulty and self._difficulty.to(device)
+        return self
+
+    def state(self) -> State:
+        return {"settings": self._settings(), "marginals": self._marginals, "difficulty": self._difficulty}
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        score = cls(**state["settings"])
+        score._marginals, score._difficulty = state["marginals"], state["difficulty"]
+        return score
+
+    def __repr__(self) -> str:
+        return f"CopulaScore({', '.join(f'{name}={value!r}' for name, value in self._settings().items())})"
+
+    def _settings(self) -> State:
+        return {name: getattr(self, name) for name in ("normalized", "offset", "seed", "drop_missing", "memory_budget")}
+
+    def _rows(self, preds: Array, features: Array | None) -> tuple[Tensor, Tensor, Marginals]:
+        """The checked `preds`, each row's difficulty, and the marginals, all on the device of `preds`."""
+        if self._marginals is None:
+            raise ValueError(
+                "the score is not fitted: call fit(preds=, target=) on rows other than the calibration rows"
+            )
+        preds = checked_preds(preds, len(self._marginals.knots))
+        if self._difficulty is not None:
+            features = checked_features(features, preds, self._difficulty.n_features)
+        return preds, self._difficulties(self._difficulty, preds, features), self._marginals.to(preds.device)
+
+    def _difficulties(self, difficulty: Difficulty | None, preds: Tensor, features: Array | None) -> Tensor:
+        if difficulty is None or features is None:
+            return preds.new_ones(len(preds), 1)
+        difficulty, found = difficulty.to(preds.device), torch.empty_like(preds)
+        for rows in chunks(len(preds), difficulty.network.width, self.memory_budget, preds.device):
+            found[rows] = difficulty(preds[rows], features[rows])
+        return found
+
+    def _marginals_of(self, rows: FittingRows, difficulty: Difficulty | None) -> Marginals:
+        sizes, scales = rows.residuals.abs(), target_scales(rows)
+        # A target that is predicted without error has only its stand-in scale to give its interval a width.
+        smallest = scales.where(sizes.amax(dim=0) < scales / 2, 1e-9 * scales)
+        return Marginals.of(sizes / self._difficulties(difficulty, rows.preds, rows.features), smallest)

@@ -1,0 +1,150 @@
+"""A covariance for each row, from a small network that is trained on the fitting residuals."""
+
+import math
+from dataclasses import asdict
+from numbers import Real
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from conformal_torch.regression.checks import FittingRows
+from conformal_torch.regression.covariance import Covariance, Shapes
+from conformal_torch.regression.network import Network, Training, network_inputs, train_network
+from conformal_torch.regression.spread import global_covariance
+from conformal_torch.state import State
+
+MOST_COUPLED_TARGETS = 32
+"""With more targets, the network only scales the global covariance's axes: m² outputs would be too many to learn."""
+
+_LARGEST_LOG_SCALE = 12.0
+_COUPLING_RATE = 0.3  # Couplings far outnumber scales, and would overfit before the scales have settled.
+
+
+class LearnedCovariance(Covariance, kind="learned_covariance"):
+    """Predicts each row's covariance from its `features` and `preds`, for `EllipsoidScore`.
+
+    A network with two hidden layers corrects the global covariance. It starts with no correction, minimises a Student-t
+    loss, which outliers cannot dominate, and stops when 15% of the fitting rows that it holds out no longer improve.
+    So with few rows, or features that say nothing, it stays near the global covariance. Coverage holds however well it
+    learns, if the fitting rows are not the calibration rows.
+
+    With many targets, use it with `density=True`: otherwise a few hard rows get regions so large that they make up
+    nearly all of the mean volume. A saved score holds the network, and each feature's range, but no fitting rows.
+
+    Args:
+        shift: Also learn where the model is biased, and move each centre there. Regions get smaller if the bias
+            follows the features, but are no longer centred on `preds` and need not hold them.
+        hidden: The width of both hidden layers.
+        degrees_of_freedom: ν of the Student-t loss and of the density score. Lower is more tolerant of outliers.
+        max_steps: The most optimiser steps, each on 256 rows.
+        learning_rate: Of AdamW. A fit that diverges raises `ValueError`.
+        seed: Of the training. The global random state is neither read nor changed.
+
+    >>> import conformal_torch as ct
+    >>> generator = torch.Generator().manual_seed(0)
+    >>> noise = torch.rand(500, 1, generator=generator) + 0.05
+    >>> target = noise * torch.randn(500, 2, generator=generator)
+    >>> score = ct.EllipsoidScore(ct.LearnedCovariance(max_steps=60))
+    >>> score = score.fit(preds=torch.zeros(500, 2), target=target, features=noise)
+    >>> quiet, noisy = score.region(torch.zeros(2, 2), 2.0, features=[[0.1], [1.0]]).log_size()
+    >>> bool(quiet < noisy - 1)
+    True
+    """
+
+    _network: Network
+    _global_factor: Tensor
+
+    def __init__(
+        self,
+        *,
+        shift: bool = False,
+        hidden: int = 64,
+        degrees_of_freedom: float = 4.0,
+        max_steps: int = 1500,
+        learning_rate: float = 3e-3,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(degrees_of_freedom, Real) or not 0 < degrees_of_freedom < math.inf:
+            raise ValueError(f"degrees_of_freedom must be a positive, finite number, got {degrees_of_freedom!r}")
+        self.shift, self.degrees_of_freedom = bool(shift), float(degrees_of_freedom)
+        self._training = Training(hidden, max_steps, learning_rate, seed)
+
+    def fit(self, rows: FittingRows, *, density: bool, memory_budget: int) -> None:
+        factor = torch.linalg.cholesky(global_covariance(rows))
+        whitened = torch.linalg.solve_triangular(factor, rows.residuals.T, upper=False).T
+        m = len(factor)
+        outputs = 1 + 2 * m + (m * (m - 1) // 2 if m <= MOST_COUPLED_TARGETS else 0)
+        network = train_network(
+            network_inputs(rows.preds, rows.features), whitened, outputs, self._loss, self._training
+        )
+        self._keep(network, factor)
+
+    def shapes(self, preds: Tensor, features: Tensor | None) -> Shapes:
+        m = preds.shape[1]
+        log_scales, shift, couplings = _head(self._network(network_inputs(preds, features)), m)
+        # The factor is G D (I + C)⁻¹ for the global factor G, scales D and couplings C. Solving for it column by column
+        # takes only elementwise operations, which, unlike BLAS, round alike in any batch.
+        factor = self._global_factor * log_scales.exp()[:, None, :]
+        if couplings is not None:
+            for column in range(m - 1, 0, -1):
+                factor[:, column:, :column] -= factor[:, column:, column, None] * couplings[:, None, column, :column]
+        if not self.shift:
+            return Shapes(factor)
+        columns = (factor * shift[:, None, :]).unbind(dim=2)
+        return Shapes(factor, sum(columns[1:], columns[0]))
+
+    def bytes_per_row(self, device: torch.device) -> int:
+        return 8 * (4 * self._network.width + 2 * self._global_factor.numel())
+
+    def to(self, device: torch.device | str) -> Self:
+        moved = super().to(device)
+        if self.is_fitted:
+            moved._network = self._network.to(device)
+        return moved
+
+    def state(self) -> State:
+        fitted = {"network": self._network, "global_factor": self._global_factor} if self.is_fitted else {}
+        return {"settings": self._settings(), **fitted}
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        covariance = cls(**state["settings"])
+        if "network" in state:
+            covariance._keep(state["network"], state["global_factor"])
+        return covariance
+
+    def __repr__(self) -> str:
+        return f"LearnedCovariance({', '.join(f'{name}={value!r}' for name, value in self._settings().items())})"
+
+    def _settings(self) -> State:
+        return {"shift": self.shift, **asdict(self._training), "degrees_of_freedom": self.degrees_of_freedom}
+
+    def _keep(self, network: Network, global_factor: Tensor) -> None:
+        self._network, self._global_factor = network, global_factor
+        self.n_targets, self.n_features = len(global_factor), len(network.weights[0]) - len(global_factor)
+
+    def _loss(self, outputs: Tensor, whitened: Tensor) -> Tensor:
+        """The mean negative log density of a Student-t law, up to a constant."""
+        m, nu = whitened.shape[1], self.degrees_of_freedom
+        log_scales, shift, couplings = _head(outputs, m)
+        standard = whitened * (-log_scales).exp()
+        if couplings is not None:
+            standard = standard + (couplings * standard[:, None, :]).sum(dim=2)
+        if self.shift:
+            standard = standard - shift
+        return ((nu + m) / 2 * (standard.square().sum(dim=1) / nu).log1p() + log_scales.sum(dim=1)).mean()
+
+
+def _head(outputs: Tensor, m: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Reads the outputs as log scales and whitened shifts `[B, m]`, and strictly lower couplings `[B, m, m]` if any.
+
+    The first output scales all targets at once, so that a row's overall difficulty is learned from all its residuals.
+    """
+    shared, own, shift, pairs = outputs.split([1, m, m, outputs.shape[1] - 1 - 2 * m], dim=1)
+    log_scales = (shared + own).clamp(-_LARGEST_LOG_SCALE, _LARGEST_LOG_SCALE)
+    if pairs.shape[1] == 0:
+        return log_scales, shift, None
+    row, column = torch.tril_indices(m, m, offset=-1, device=outputs.device)
+    couplings = outputs.new_zeros(len(outputs), m * m).index_copy(1, row * m + column, _COUPLING_RATE * pairs)
+    return log_scales, shift, couplings.view(len(outputs), m, m)
