@@ -39,6 +39,8 @@ def _from_numpy(values: Array, name: str) -> Tensor:
     array = np.asarray(array, dtype=dtype, order="C")
     if any(stride < 0 for stride in array.strides):
         array = array.copy()
+    if array.flags.writeable:  # Touching the warning filters makes Python repeat warnings that it has shown.
+        return torch.from_numpy(array)
     with warnings.catch_warnings():
         # Read-only arrays (memory maps, table columns) are fine: inputs are never written.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")

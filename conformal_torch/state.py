@@ -1,6 +1,5 @@
 """Takes objects apart into JSON and tensors, and builds them again, without pickle."""
 
-import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -114,8 +113,7 @@ def _class_of(kind: str) -> type[Storable]:
     # The package's own classes load on first use, and name their kind only then.
     for name in conformal_torch.__all__:
         if kind not in Storable._classes:
-            with contextlib.suppress(ModuleNotFoundError):
-                getattr(conformal_torch, name)
+            getattr(conformal_torch, name)
     if kind not in Storable._classes:
         raise ValueError(f"it holds a {kind!r}: import the class of that kind, or upgrade conformal_torch")
     return Storable._classes[kind]

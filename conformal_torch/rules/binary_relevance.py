@@ -41,11 +41,23 @@ class BinaryRelevancePredictor(Predictor, kind="binary_relevance_predictor"):
         return self.score.label_scores(preds, target)
 
     def predict(
-        self, preds: Array, *, alpha: float = 0.1, features: Array | None = None, groups: Array | None = None
+        self,
+        preds: Array,
+        *,
+        alpha: float = 0.1,
+        features: Array | None = None,
+        groups: Array | None = None,
+        non_empty: bool = False,
     ) -> LabelBoxes:
-        """Each row's `.certain` and `.possible` labels. Its `.threshold` is the largest of the labels' own."""
+        """Each row's `.certain` and `.possible` labels. Its `.threshold` is the largest of the labels' own.
+
+        With `non_empty`, a label that would be allowed neither value takes the likelier one, so no box is empty.
+        """
         outputs = self.score.outputs(preds, self._n_labels())
-        return self.score.boxes(outputs, self._label_thresholds(alpha, groups, len(outputs)))
+        thresholds = self._label_thresholds(alpha, groups, len(outputs)).to(outputs.device)
+        if non_empty:
+            thresholds = thresholds.maximum(self.score.cheaper_costs(outputs))
+        return self.score.boxes(outputs, thresholds)
 
     def covered(self, scores: Tensor, *, alpha: float = 0.1, groups: Array | None = None) -> Tensor:
         """float64 `[B]`: 1 where a row with these `scores` would be in its box, else 0."""

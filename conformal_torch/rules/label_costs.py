@@ -54,6 +54,10 @@ class PerLabelScore(Score):
     def costs(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """Each label's cost when present, and when absent. Both are float64, and broadcast to `outputs`."""
 
+    def cheaper_costs(self, outputs: Tensor) -> Tensor:
+        """float64 `[B, c]`: what each label's likelier value costs."""
+        return torch.minimum(*self.costs(outputs))
+
     def label_scores(self, preds: Array, target: Array) -> Tensor:
         """float64 `[B, c]`: what each label's true value costs."""
         outputs = self.outputs(preds)
@@ -63,7 +67,7 @@ class PerLabelScore(Score):
         return self.label_scores(preds, target).amax(dim=1)
 
     def lowest(self, preds: Array, *, features: Array | None = None) -> Tensor:
-        return torch.minimum(*self.costs(self.outputs(preds))).amax(dim=1)
+        return self.cheaper_costs(self.outputs(preds)).amax(dim=1)
 
     def region(self, preds: Array, threshold: float | Array, *, features: Array | None = None) -> LabelBoxes:
         outputs = self.outputs(preds)

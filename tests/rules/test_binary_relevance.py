@@ -35,8 +35,11 @@ def test_the_size_counts_the_label_sets_in_the_box_also_when_it_is_empty():
     logits, target = rows(100, labels=3)
     logits[:, 0] = 8 * target[:, 0] - 4  # Never in doubt, so a doubtful output fits neither value.
     new = torch.cat([logits[:20], torch.zeros(1, 3)])
-    boxes = ct.BinaryRelevancePredictor().calibrate(logits, target).predict(new, alpha=0.3)
+    predictor = ct.BinaryRelevancePredictor().calibrate(logits, target)
+    boxes = predictor.predict(new, alpha=0.3)
     counts = sum(boxes.contains([list(labels)] * 21).long() for labels in itertools.product([0, 1], repeat=3))
     assert counts[-1] == 0 and counts.max() > 1
     torch.testing.assert_close(boxes.log_size(), counts.double().log())
+    filled = predictor.predict(new, alpha=0.3, non_empty=True)
+    assert filled.log_size()[-1] >= 0 and torch.equal(filled.log_size()[counts > 0], boxes.log_size()[counts > 0])
     assert torch.equal(boxes[3:7].log_size(), boxes.log_size()[3:7]) and len(boxes[-1]) == 1
