@@ -1,5 +1,6 @@
 """Recall control against one sort of its scores: `python -m benchmarks.recall_speed`."""
 
+import time
 import timeit
 from collections.abc import Callable
 
@@ -12,7 +13,7 @@ LABELS = 130
 
 
 def milliseconds(job: Callable[[], object]) -> float:
-    return 1000 * min(timeit.repeat(job, number=1, repeat=5))
+    return 1000 * min(timeit.repeat(job, timer=time.process_time, number=1, repeat=7))
 
 
 def measure(rows: int, mean_logit: float) -> str:
@@ -28,9 +29,7 @@ def measure(rows: int, mean_logit: float) -> str:
 
 def main() -> None:
     torch.set_num_threads(1)
-    print(
-        "| Rows × labels | True labels a row | Calibrate, ms | And predict, ms | `torch.sort`, ms | `numpy.sort`, ms |"
-    )
+    print("| Shape | True labels a row | Calibrate, ms | With predict, ms | `torch.sort`, ms | `numpy.sort`, ms |")
     print("| --- | --- | --- | --- | --- | --- |")
     for rows, mean_logit in ((10_000, -5.5), (10_000, 0.0), (50_000, -5.5)):
         print(measure(rows, mean_logit), flush=True)
