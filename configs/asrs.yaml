@@ -1,0 +1,19 @@
+# A head on frozen MiniLM, for the anomalies in aviation safety reports.
+model:
+  class_path: train.text.model.TextClassifier
+  init_args:
+    encoder: sentence-transformers/all-MiniLM-L6-v2
+    max_length: 128
+data:
+  class_path: train.text.data.TextData
+  init_args:
+    path: $CONFORMAL_TORCH_DATA/text/asrs.jsonl.gz
+    splits: {validation: 0.12, calibration: 0.15, test: 0.15}
+conformal:
+  score:
+    class_path: conformal_torch.LearnedInteractionScore
+trainer:
+  default_root_dir: runs/asrs
+  max_epochs: 20
+  devices: 1
+  log_every_n_steps: 20

@@ -1,0 +1,1 @@
+"""A multi-output regressor on a table of numbers."""

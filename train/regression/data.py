@@ -1,0 +1,122 @@
+"""Rows of numbers, from a table or generated."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import torch
+from torch import Tensor
+
+from conformal_torch.atomic import replacing
+from train.data import Outputs, SplitData
+from train.regression.synthetic import synthetic_rows
+from train.source import FileFormat, open_file
+from train.splits import Splits
+
+
+class RegressionData(SplitData):
+    """float64 `features` `[n, d]` and `target` `[n, m]`, for `Regressor`."""
+
+    task = "regression"
+    feature_names: list[str]
+    features: Tensor
+
+    def inputs(self, rows: list[int]) -> Tensor:
+        return self.features[rows]
+
+    def export(self, folder: Path, outputs: dict[str, Outputs]) -> None:
+        """`SPLIT.parquet` for each held-out split: predictions, targets, and the features as the score takes them."""
+        for split, found in outputs.items():
+            rows = self.rows[split].tolist()
+            columns: dict[str, Any] = {"id": [self.ids[row] for row in rows]}
+            if self.groups:
+                columns[str(self.group_column)] = [self.groups[row] for row in rows]
+            for kind, names, values in (
+                ("pred", self.target_names, found["preds"]),
+                ("target", self.target_names, self.target[rows]),
+                ("feature", self.feature_names, found["features"]),
+            ):
+                columns |= {f"{kind}_{name}": column for name, column in zip(names, values.numpy().T, strict=True)}
+            with replacing(folder / f"{split}.parquet") as temporary:
+                pyarrow.parquet.write_table(pyarrow.table(columns), temporary)
+
+    def metadata(self) -> dict[str, Any]:
+        return {**super().metadata(), "target_names": self.target_names}
+
+
+class TableData(RegressionData):
+    """A table with one row per example. A feature may be missing; `Regressor` gives it the training median.
+
+    Args:
+        path: CSV, TSV, JSON Lines, Parquet or xlsx. Environment variables are expanded.
+        target_columns: Names, or a pattern with `*`.
+        feature_columns: Names, or a pattern with `*`. By default every column that has no other role.
+        id_column: By default `id`, or else the row's number.
+        group_column: Calibrates each of this column's values on its own, so that each has the guarantee.
+        drop_missing_targets: Leaves out the rows that lack a target. The guarantee then holds for complete rows.
+        splits: How many rows each split gets.
+        format: How to read an ambiguous file.
+        batch_size: Rows per step and device.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        target_columns: str | list[str] = "target_*",
+        feature_columns: str | list[str] | None = None,
+        id_column: str | None = None,
+        group_column: str | None = None,
+        drop_missing_targets: bool = False,
+        splits: Splits | None = None,
+        format: FileFormat | None = None,
+        batch_size: int = 64,
+    ) -> None:
+        ids, groups, features, target = [], [], [], []
+        with open_file(path, format) as table:
+            targets = table.select(target_columns)
+            self.target_names = table.suffixes(target_columns)
+            roles = [name for name in (id_column or "id", group_column) if name and table.has(name)]
+            taken = {*targets, *(table.select(roles) if roles else [])}
+            others = [name for name in table.columns if name not in taken]
+            self.feature_names = table.select(feature_columns) if feature_columns else others
+            if not self.feature_names:
+                raise ValueError(f"{table.name} has no column left to serve as a feature")
+            if leaked := [name for name in self.feature_names if name in targets]:
+                raise ValueError(f"the column {leaked[0]!r} is both a feature and a target")
+            for batch in table.batches():
+                ids += batch.ids(id_column)
+                groups += batch.groups(group_column) if group_column else []
+                features.append(batch.numbers(self.feature_names, width=len(self.feature_names), missing=True))
+                target.append(batch.numbers(targets, width=len(targets), missing=True))
+        if not ids:
+            raise ValueError(f"{table.name} has no rows")
+        complete = ~np.isnan(np.concatenate(target)).any(axis=1)
+        if not complete.all() and not drop_missing_targets:
+            raise ValueError(
+                f"{table.name}: {(~complete).sum()} of {len(ids)} rows lack a target, the first with id "
+                f"{ids[complete.argmin()]}. Pass --data.drop_missing_targets true to leave them out"
+            )
+        kept = np.flatnonzero(complete)
+        super().__init__(len(kept), splits, batch_size)
+        self.features, self.target = (torch.from_numpy(np.concatenate(each)[kept]) for each in (features, target))
+        self.ids = [ids[row] for row in kept]
+        self.group_column, self.groups = group_column, [groups[row] for row in kept] if groups else None
+
+
+class SyntheticData(RegressionData):
+    """Two targets whose errors are correlated one way or the other, depending on two features.
+
+    Args:
+        rows: How many to generate.
+        seed: Of the generator.
+        splits: How many rows each split gets.
+        batch_size: Rows per step and device.
+    """
+
+    def __init__(self, rows: int = 50_000, seed: int = 0, splits: Splits | None = None, batch_size: int = 256) -> None:
+        super().__init__(rows, splits, batch_size)
+        self.features, self.target = map(torch.from_numpy, synthetic_rows(rows, np.random.default_rng(seed)))
+        self.feature_names, self.target_names = ["x1", "x2"], ["y1", "y2"]
+        self.ids = [str(row + 1) for row in range(rows)]

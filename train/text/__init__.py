@@ -1,0 +1,1 @@
+"""A multi-label text classifier on a transformers encoder."""

@@ -1,0 +1,137 @@
+"""Labelled texts, from a file, from the hub, or generated."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from conformal_torch.atomic import replacing
+from train.data import Outputs, SplitData
+from train.source import FileFormat, open_file, open_hub
+from train.splits import Splits
+from train.text.tickets import generate_tickets
+
+
+class LabelledTexts(SplitData):
+    """Texts with any number of labels each, for `TextClassifier`. `target` is 0/1 `[n, c]`, labels sorted by name."""
+
+    task = "multi-label"
+
+    def __init__(
+        self, ids: list[str], texts: list[str], labels: list[list[str]], splits: Splits | None, batch_size: int
+    ) -> None:
+        super().__init__(len(ids), splits, batch_size)
+        self.ids, self.texts = ids, texts
+        self.target_names = sorted({name for names in labels for name in names})
+        if not self.target_names:
+            raise ValueError("no row has a label: check data.label_column")
+        self.target = _indicators(labels, self.target_names)
+        self._inputs: Callable[[list[int]], Any] | None = None
+
+    def prepare_data(self) -> None:
+        # Lightning calls this on one rank first, so the others find the embedding cache filled.
+        self.setup("fit")
+
+    def setup(self, stage: str) -> None:
+        if self._inputs is None:
+            trainer: Any = self.trainer
+            used = torch.cat(list(self.rows.values())).tolist()
+            self._position = {row: position for position, row in enumerate(used)}
+            texts = [self.texts[row] for row in used]
+            self._inputs = trainer.lightning_module.prepare(texts, trainer.strategy.root_device)
+
+    def inputs(self, rows: list[int]) -> Any:
+        assert self._inputs is not None, "a Trainer calls setup first"
+        return self._inputs([self._position[row] for row in rows])
+
+    def export(self, folder: Path, outputs: dict[str, Outputs]) -> None:
+        """`SPLIT.jsonl` with ids, texts and labels, and `logits.npz` in the form that the benchmarks read."""
+        for split, rows in self.rows.items():
+            with replacing(folder / f"{split}.jsonl") as temporary, temporary.open("w", encoding="utf-8") as file:
+                file.writelines(json.dumps(self._record(row)) + "\n" for row in rows.tolist())
+        arrays: dict[str, Any] = {"label_names": self.target_names, "train_labels": self.target[self.rows["train"]]}
+        for split, key in (("validation", "tune"), ("calibration", "calibration"), ("test", "test")):
+            arrays |= {f"{key}_logits": outputs[split]["preds"], f"{key}_labels": self.target[self.rows[split]]}
+        with replacing(folder / "logits.npz") as temporary, temporary.open("wb") as archive:
+            np.savez_compressed(archive, **arrays)
+
+    def _record(self, row: int) -> dict[str, Any]:
+        labels = [self.target_names[label] for label in self.target[row].nonzero()[:, 0].tolist()]
+        group = {str(self.group_column): self.groups[row]} if self.groups else {}
+        return {**group, "id": self.ids[row], "text": self.texts[row], "labels": labels}
+
+
+class TextData(LabelledTexts):
+    """Labelled texts from a file or from the hub.
+
+    Args:
+        path: JSON Lines, CSV, TSV, Parquet or xlsx. Environment variables are expanded.
+        hub_name: A data set on the Hugging Face hub, in place of `path`.
+        text_column: One column or several. By default `text`, or `title` and `abstract`.
+        label_column: One column of lists or joined names, or several 0/1 columns. By default `labels`.
+        label_separator: What joins the names in a cell, where that is ambiguous.
+        label_after: Keeps what follows the last such mark in each label: `cs.CV` of `Archive->cs.CV` for `->`.
+        id_column: By default `id`, or else the row's number.
+        group_column: Calibrates each of this column's values on its own, so that each has the guarantee.
+        splits: How many rows each split gets.
+        format: How to read an ambiguous file.
+        batch_size: Rows per step and device.
+    """
+
+    def __init__(
+        self,
+        path: str | None = None,
+        hub_name: str | None = None,
+        text_column: str | list[str] | None = None,
+        label_column: str | list[str] | None = None,
+        label_separator: str | None = None,
+        label_after: str | None = None,
+        id_column: str | None = None,
+        group_column: str | None = None,
+        splits: Splits | None = None,
+        format: FileFormat | None = None,
+        batch_size: int = 128,
+    ) -> None:
+        if (path is None) == (hub_name is None):
+            raise ValueError("give exactly one of data.path and data.hub_name, and set the other to null")
+        ids, texts, labels, groups = [], [], [], []
+        with open_file(path, format) if path is not None else open_hub(str(hub_name)) as table:
+            for batch in table.batches():
+                ids += batch.ids(id_column)
+                texts += batch.texts(text_column)
+                labels += batch.labels(label_column, separator=label_separator)
+                groups += batch.groups(group_column) if group_column else []
+        if label_after:
+            labels = [[name.rpartition(label_after)[2].strip() for name in names] for names in labels]
+        super().__init__(ids, texts, labels, splits, batch_size)
+        self.group_column, self.groups = group_column, groups or None
+        self._columns = {"id_column": id_column, "text_columns": text_column, "label_columns": label_column}
+
+    def metadata(self) -> dict[str, Any]:
+        return {**super().metadata(), **{role: column for role, column in self._columns.items() if column}}
+
+
+class TicketData(LabelledTexts):
+    """Generated support tickets, for trying things out with no data.
+
+    Args:
+        rows: How many to generate.
+        seed: Of the generator.
+        splits: How many rows each split gets.
+        batch_size: Rows per step and device.
+    """
+
+    def __init__(self, rows: int = 4000, seed: int = 0, splits: Splits | None = None, batch_size: int = 64) -> None:
+        ids = [f"ticket-{row + 1}" for row in range(rows)]
+        super().__init__(ids, *generate_tickets(rows, seed), splits, batch_size)
+
+
+def _indicators(labels: list[list[str]], names: list[str]) -> torch.Tensor:
+    column = {name: number for number, name in enumerate(names)}
+    target = np.zeros((len(labels), len(names)), dtype=np.uint8)
+    for row, present in enumerate(labels):
+        target[row, [column[name] for name in present]] = 1
+    return torch.from_numpy(target)

@@ -1,0 +1,119 @@
+"""A multi-label text classifier."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torchmetrics.functional.classification import binary_f1_score
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from train.model import Model
+from train.text.embedding_cache import Tokens, cached_embeddings
+from train.text.head import check_cut, embed, encoder_digest, encoder_parameters, head_logits
+from train.text.mean_pooling import add_mean_pooling
+
+Inputs = Tensor | dict[str, Tensor]
+"""A batch of cached embeddings `[B, hidden]`, or of padded tokens."""
+
+
+class TextClassifier(Model):
+    """A stock transformers sequence classifier, from a pretrained encoder and a new head. Gives logits `[B, c]`.
+
+    Args:
+        target_names: The labels, in the order of the logits.
+        encoder: A transformers folder or hub name.
+        max_length: Texts are cut to this many tokens, in training and in the exported model.
+        frozen: Trains only the head, on cached embeddings. Otherwise the encoder is fine-tuned too.
+        mean_pooling: Gives the head the mean of all tokens, which suits sentence encoders, instead of the first token.
+        cache_dir: Where a frozen encoder's embeddings are kept between runs.
+        learning_rate: AdamW's peak rate.
+        weight_decay: AdamW's decay of the weight matrices.
+    """
+
+    task = "multi-label"
+
+    def __init__(
+        self,
+        target_names: list[str],
+        encoder: str = "sentence-transformers/all-MiniLM-L6-v2",
+        max_length: int = 128,
+        frozen: bool = True,
+        mean_pooling: bool = True,
+        cache_dir: str = ".cache/embeddings",
+        learning_rate: float = 2e-3,
+        weight_decay: float = 1.0,
+    ) -> None:
+        super().__init__(learning_rate, weight_decay)
+        self.frozen, self.cache_dir = frozen, Path(cache_dir).expanduser()
+        self.network = AutoModelForSequenceClassification.from_pretrained(
+            encoder,
+            problem_type="multi_label_classification",
+            id2label=dict(enumerate(target_names)),
+            label2id={name: number for number, name in enumerate(target_names)},
+            ignore_mismatched_sizes=True,
+            dtype=torch.float32,
+        )
+        self.tokenizer = AutoTokenizer.from_pretrained(encoder, padding_side="right")
+        window = min(self.tokenizer.model_max_length, getattr(self.network.config, "max_position_embeddings", 1 << 30))
+        shortest = self.tokenizer.num_special_tokens_to_add() + 1
+        if not shortest <= max_length <= window:
+            raise ValueError(f"max_length must be from {shortest} to {window} for {encoder}, got {max_length}")
+        # Saved with the tokenizer, so that whoever loads the export cuts texts where training did.
+        self.tokenizer.model_max_length = max_length
+        if mean_pooling:
+            add_mean_pooling(self.network)
+        if frozen:
+            check_cut(self.network, self._pad(self._tokenize(["A text.", "A text that is a little longer."])))
+            for parameter in encoder_parameters(self.network).values():
+                parameter.requires_grad_(False)
+        self.train()  # from_pretrained leaves dropout off, and the Trainer keeps whatever mode it finds.
+
+    def prepare(self, texts: Sequence[str], device: torch.device) -> Callable[[list[int]], Inputs]:
+        """A function from positions in `texts` to a batch of inputs. A frozen encoder reads all texts now."""
+        tokens = self._tokenize(texts)
+        if not self.frozen:
+            return lambda rows: self._pad([tokens[row] for row in rows])
+
+        def encode(batch: list[Tokens]) -> Tensor:
+            return embed(self.network, {name: each.to(device) for name, each in self._pad(batch).items()})
+
+        folder = self.cache_dir / encoder_digest(self.network)
+        training = self.training
+        self.eval().to(device)
+        embeddings = cached_embeddings(tokens, encode, folder)
+        self.train(training)
+        return lambda rows: embeddings[rows]
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            data = self.trainer.datamodule  # type: ignore[attr-defined]
+            self._start_at_base_rates(data.target[data.rows["train"]])
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        return head_logits(self.network, inputs) if isinstance(inputs, Tensor) else self.network(**inputs).logits
+
+    def loss(self, preds: Tensor, target: Tensor) -> Tensor:
+        return torch.nn.functional.binary_cross_entropy_with_logits(preds.float(), target.float())
+
+    def quality(self, preds: Tensor, target: Tensor) -> dict[str, float]:
+        return {"micro_f1": float(binary_f1_score((preds > 0).int(), target.int()))}
+
+    def export(self, folder: Path) -> None:
+        self.network.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+    @torch.no_grad()
+    def _start_at_base_rates(self, target: Tensor) -> None:
+        # Most labels are rare. From a bias of zero, the head would saturate its hidden layer just to say so.
+        output = [module for module in self.network.modules() if isinstance(module, torch.nn.Linear)][-1]
+        if output.bias is not None and output.out_features == target.shape[1] and not output.bias.any():
+            output.bias.copy_(((target.sum(dim=0) + 0.5) / (len(target) + 1)).logit())
+
+    def _tokenize(self, texts: Sequence[str]) -> list[Tokens]:
+        step = 1024  # The tokenizer keeps offsets and cut-off tokens too, which dwarf the ids.
+        batches = (list(texts[start : start + step]) for start in range(0, len(texts), step))
+        return [tokens for batch in batches for tokens in self.tokenizer(batch, truncation=True)["input_ids"]]
+
+    def _pad(self, tokens: list[Tokens]) -> dict[str, Tensor]:
+        return dict(self.tokenizer.pad({"input_ids": tokens}, return_tensors="pt"))
