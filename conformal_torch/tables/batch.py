@@ -61,15 +61,16 @@ class Batch:
     def labels(
         self, columns: Spec | None = None, known: Sequence[str] | None = None, separator: str | None = None
     ) -> list[list[str]]:
-        """Each row's label names, from one column of lists or joined strings, or from several 0/1 columns.
+        """Each row's label names, from a column of lists or joined strings, numbered columns, or 0/1 columns.
 
         With `known`, names come back in its spelling, and any other name is refused.
         """
         positions, names = self._reading.label_columns(columns, known)
         if names is None:
-            reader = self._reading.label_reader(positions[0], known, separator)
+            reader = self._reading.label_reader(positions, known, separator)
             reader.learn(self._block.cells(positions))
-            return self._converted(positions, reader.one)
+            cells, width = self._converted(positions, reader.one), len(positions)
+            return [list(dict.fromkeys(chain(*cells[start : start + width]))) for start in range(0, len(cells), width)]
         marks = self._block.matrix(positions)
         if marks is None or marks.shape[1] != len(names) or not np.isin(marks, (0, 1)).all():
             marks = self._marks(positions)

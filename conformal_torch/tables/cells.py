@@ -4,6 +4,7 @@ import datetime
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -11,6 +12,11 @@ from conformal_torch.tables.errors import CellError, shown
 from conformal_torch.tables.source import ABSENT
 
 _GAPS = re.compile(r"[\s_]+")
+# Marks of zero width, which come along when a name is pasted from a web page or a chat.
+_INVISIBLE = "\u200b\u200e\u200f\u202a\u202b\u202c\u2060\ufeff"
+_UNSEEN = _INVISIBLE + "".join(filter(str.isspace, map(chr, range(0x3001))))
+# Undoes what autocorrection does to quotes and hyphens.
+_AS_TYPED = str.maketrans("‘’“”‐–—", "''\"\"---", _INVISIBLE)
 _HALF_CHARACTERS = re.compile("[\ud800-\udfff]")
 
 
@@ -24,6 +30,9 @@ class FormulaError:
         return self.code
 
 
+NO_RESULT = FormulaError("a formula with no saved result")
+
+
 class PaddedNumber(float):
     """A spreadsheet number that is shown with zeros it does not store, as the id `0704.0010` is."""
 
@@ -34,12 +43,21 @@ def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
+def filled(cells: Sequence[object]) -> int:
+    return sum(not is_blank(cell) for cell in cells)
+
+
+def extent(cells: Sequence[object]) -> int:
+    """The length without empty cells at the end."""
+    return next((index + 1 for index in reversed(range(len(cells))) if not is_blank(cells[index])), 0)
+
+
 def as_text(value: object) -> str:
     """Without outer spaces, with `\\n` for line ends and with composed accents. An empty cell gives `""`."""
     if isinstance(value, str):
         if not value.isascii():
             # JSON can hold half an emoji, which no tokenizer or output file accepts.
-            value = unicodedata.normalize("NFC", _HALF_CHARACTERS.sub("\ufffd", value))
+            value = unicodedata.normalize("NFC", _HALF_CHARACTERS.sub("\ufffd", value)).strip(_UNSEEN)
         if "\r" in value:
             value = value.replace("\r\n", "\n").replace("\r", "\n")
         return value.strip()
@@ -65,6 +83,8 @@ def as_text(value: object) -> str:
 def unexpected(value: object, wanted: str) -> CellError:
     if value is ABSENT:
         return CellError("is missing from this row")
+    if value is NO_RESULT:
+        return CellError(f"holds {value}. Open the workbook in a spreadsheet program and save it")
     if isinstance(value, FormulaError):
         return CellError(f"holds the spreadsheet error {value.code}")
     return CellError(f"holds {shown(value)}, which is not {wanted}")
@@ -72,4 +92,6 @@ def unexpected(value: object, wanted: str) -> CellError:
 
 def folded(name: str) -> str:
     """The form in which names are compared: in any letter case, and with spaces for underscores."""
-    return _GAPS.sub("_", unicodedata.normalize("NFKC", name).strip().casefold())
+    if not name.isascii():
+        name = unicodedata.normalize("NFKC", name).translate(_AS_TYPED)
+    return _GAPS.sub("_", name.strip().casefold())

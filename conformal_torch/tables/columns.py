@@ -12,6 +12,8 @@ from conformal_torch.tables.source import Source
 Spec = str | Sequence[str]
 """A name, a pattern such as `logit_*`, several joined by commas, or a list of these."""
 
+_GAP = r"(?<![\s_])[\s_]+"  # Only from the start of a run, or a long one would be tried at each of its characters.
+
 
 class Selection(NamedTuple):
     positions: tuple[int, ...]
@@ -49,6 +51,8 @@ class Columns:
         else:
             sentences.append(f"The header on {source.unit} {source.header_number} has {listed(names)}")
             sentences.append("If the header is elsewhere, give --header-row")
+        if source.delimiter and len(names) == 1 and re.search(r"\W", names[0]):
+            sentences.append("If that is several names, give --delimiter")
         return TableError(". ".join([*sentences, advice] if advice else sentences))
 
     def _find(self, spec: Spec) -> Selection | str:
@@ -83,7 +87,7 @@ class Columns:
         return candidates[0]
 
     def _matching(self, pattern: str) -> dict[int, str]:
-        pieces = [r"[\s_]+".join(map(re.escape, re.split(r"[\s_]+", piece))) for piece in re.split(r"\*+", pattern)]
+        pieces = [_GAP.join(map(re.escape, re.split(r"[\s_]+", piece))) for piece in re.split(r"\*+", pattern)]
         expression = re.compile("(.*)".join(pieces), re.IGNORECASE | re.DOTALL)
         matches = (expression.fullmatch(name) for name in self._names if name)
         return {self._named(match[0]): "".join(match.groups()).strip() or match[0] for match in matches if match}

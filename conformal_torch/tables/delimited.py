@@ -4,15 +4,18 @@ import csv
 import re
 from collections.abc import Iterator
 
+from conformal_torch.tables.cells import extent, filled
 from conformal_torch.tables.errors import TableError
-from conformal_torch.tables.header import extent, filled, find_header, headed_source, usual_names
+from conformal_torch.tables.header import find_header, headed_source, usual_names
 from conformal_torch.tables.limits import HEAD_ROWS, MAX_ROW_CHARACTERS, row_too_long
 from conformal_torch.tables.lines import Lines
 from conformal_torch.tables.source import Record, Source
 
 _DELIMITERS = "\t,;|"
 _SPELLED = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
-_EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
+_KEPT_AS_TEXT = re.compile(r'="([^"]*)"')
+_QUOTED_WITH_BACKSLASHES = r'"(?:[^"\\]++|\\.)*+"'
 _QUOTED = r'"(?:[^"]++|"")*+"'
 
 
@@ -72,17 +75,17 @@ def _records(lines: Lines, delimiter: str) -> Iterator[Record]:
         if len(text) > MAX_ROW_CHARACTERS and not (delimiter == "\t" and "\t" in raw[0] and len(raw) > 1):
             raise row_too_long(f"{lines.name}, line {number}")
         if '"' in text and (not well_quoted.fullmatch(text) or _swallows_rows(raw, cells, delimiter)):
-            literal = _split_literally(raw[0], delimiter)
-            if literal is None:
-                raise TableError(
-                    f"{lines.name}, line {number}: a double quote opens a cell and does not close it. "
-                    'Inside a quoted cell, write a quote as ""'
-                )
-            lines.put_back(raw[1:])
-            text, cells = raw[0], literal
+            # The last line may open the next row's cell. Going back further would read a file once for each row.
+            again = raw[1:][-1:]
+            lines.put_back(again)
+            for offset, line in enumerate(raw[: len(raw) - len(again)]):
+                yield Record(number + offset, _split_literally(line, delimiter, lines.name, number + offset), len(line))
             reader = start()
+        else:
+            if '="' in text:  # How exports stop a spreadsheet from dropping the zeros of an id.
+                cells = [kept[1] if (kept := _KEPT_AS_TEXT.fullmatch(cell)) else cell for cell in cells]
+            yield Record(number, cells, len(text))
         raw.clear()
-        yield Record(number, cells, len(text))
 
 
 def _swallows_rows(raw: list[str], cells: list[str], delimiter: str) -> bool:
@@ -92,19 +95,22 @@ def _swallows_rows(raw: list[str], cells: list[str], delimiter: str) -> bool:
     return all(line.count("\t") == len(cells) - 1 for line in raw if line.strip())
 
 
-def _split_literally(line: str, delimiter: str) -> list[str] | None:
+def _split_literally(line: str, delimiter: str, name: str, number: int) -> list[str]:
     """A line whose quotes break the rules. They then count only where they enclose a whole cell.
 
-    Much TSV has no quoting at all, ASRS exports do not double the quotes inside a cell, and people type cells such as
-    `"Mayday" he said`. Gives `None` for a CSV cell that is left open, as in a file that is cut short.
+    Much TSV has no quoting at all, ASRS exports do not double the quotes inside a cell, Spark and MySQL put a backslash
+    before them, and people type cells such as `"Mayday" he said`. A CSV cell that is left open is refused.
     """
     mark = re.escape(delimiter)
-    quoted = _QUOTED if delimiter == "\t" else rf'{_QUOTED}|"[^{mark}]*"'
+    quoted = f"{_QUOTED}|{_QUOTED_WITH_BACKSLASHES}" + ("" if delimiter == "\t" else f'|"[^{mark}]*"')
     cells = []
     for enclosed, plain in re.findall(
         rf"{mark}(?: *+({quoted}) *+(?={mark}|$)|([^{mark}]*))", delimiter + line.rstrip("\r\n")
     ):
         if delimiter != "\t" and plain.lstrip().startswith('"') and plain.count('"') % 2:
-            return None
-        cells.append(enclosed[1:-1].replace('""', '"') if enclosed else plain)
+            raise TableError(
+                f"{name}, line {number}: a double quote opens a cell and does not close it. "
+                'Inside a quoted cell, write a quote as ""'
+            )
+        cells.append(re.sub(r'["\\]"', '"', enclosed[1:-1]) if enclosed else plain)
     return cells

@@ -22,6 +22,9 @@ _JSON_SUFFIX = re.compile(r"\.(jsonl?|ndjson)(\.gz)?$", re.IGNORECASE)
 _UNREAD = {
     b"\xd0\xcf\x11\xe0": "is an old .xls workbook or has a password. Save it as .xlsx or CSV, with no password",
     b"\x93NUMPY": "is a NumPy array, not a table with named columns. Save it as CSV, Parquet or JSON Lines",
+    b"ARROW1": "is an Arrow or Feather file. Save it as Parquet",
+    b"\x80\x04\x95": "is a Python pickle, which is never read. Save it as Parquet or CSV",
+    b"\x80\x05\x95": "is a Python pickle, which is never read. Save it as Parquet or CSV",
     b"%PDF-": "is a PDF document, not a table",
     b"\xfd7zXZ": "is packed with xz. Unpack it first; only gzip is read directly",
     b"\x28\xb5\x2f\xfd": "is packed with zstd. Unpack it first; only gzip is read directly",
@@ -85,6 +88,8 @@ def open_source(
         lines.limit = MAX_JSON_ARRAY_CHARACTERS
         return read_json_array(lines)
     first = next((line for line in lines.peek(HEAD_ROWS) if line.strip()), "")
+    if re.match(r"\s*<(\?xml|!doctype|html|table)\b", first, re.IGNORECASE):
+        raise TableError(f"{name}: is a web page or XML. If a spreadsheet program opens it, save it as .xlsx or CSV")
     if re.match(r'\s*\{\s*("|$)', first) or _JSON_SUFFIX.search(name):
         return read_json_lines(lines)
     return read_delimited(lines, delimiter, header_row)

@@ -1,4 +1,4 @@
-"""Finds the header of a CSV file or a sheet, below any title, and gives the rows under it.
+"""Finds the header of a CSV file or a sheet, below any title.
 
 Columns are only ever chosen by name, so a wrong guess here ends in a missing column, not in wrong values.
 """
@@ -10,7 +10,8 @@ from itertools import chain
 from typing import Any
 
 from conformal_torch.tables import asrs
-from conformal_torch.tables.cells import FormulaError, as_text, folded, is_blank
+from conformal_torch.tables.body import body
+from conformal_torch.tables.cells import FormulaError, as_text, extent, filled, folded, is_blank
 from conformal_torch.tables.errors import TableError
 from conformal_torch.tables.limits import HEAD_ROWS, check_columns
 from conformal_torch.tables.source import Record, Source, record_source, take
@@ -19,15 +20,6 @@ _COLUMNS_SEEN = 200
 _USUAL_NAME = re.compile(
     r"id|acn|text|title|abstract|labels?|categories|group|(logits?|probs?|probabilit(y|ies)|preds?|targets?)(_\S+)?"
 )
-
-
-def filled(cells: Sequence[Any]) -> int:
-    return sum(not is_blank(cell) for cell in cells)
-
-
-def extent(cells: Sequence[Any]) -> int:
-    """The length without empty cells at the end."""
-    return next((index + 1 for index in reversed(range(len(cells))) if not is_blank(cells[index])), 0)
 
 
 def usual_names(cells: Sequence[Any]) -> int:
@@ -46,13 +38,18 @@ def find_header(rows: Sequence[Sequence[Any]]) -> int:
     wide = [index for index, count in enumerate(counts) if 2 * count > typical_count]
     for index in wide:
         if usual_names(rows[index]) >= min(2, counts[index]) and (counts[index] > 1 or max(counts[index:]) == 1):
-            return index
+            return index + any(_completes(rows[index], lower) for lower in rows[index + 1 : index + 2])
     reaching = [index for index in wide if extents[index] >= typical_extent] or wide or [0]
     first = next((index for index in reaching[:10] if not _is_note(rows[index])), reaching[0])
     # Unquoted commas make the rows wider than their header. Finding it anyway lets the error say so.
     if first and _has_number(rows[first]) and counts[first - 1] > 1 and not _has_number(rows[first - 1]):
         return first if _is_note(rows[first - 1]) else first - 1
     return first
+
+
+def _completes(upper: Sequence[Any], lower: Sequence[Any]) -> bool:
+    """Whether these are one header, in which names such as `id` are merged over both rows."""
+    return usual_names([above for above, below in zip(upper, lower, strict=False) if above == below]) > 1
 
 
 def _typical(counts: Sequence[int]) -> int:
@@ -103,31 +100,13 @@ def headed_source(
             break
 
     columns = columns[: extent(columns)]
-    rows = _body(chain(head[position + 1 :], records), header, len(columns), name, delimiter)
+    if delimiter and columns and columns[0].startswith("# "):  # As `numpy.savetxt` writes a header.
+        columns[0] = columns[0][2:].strip()
+    elif (
+        delimiter == " " and columns[:1] == ["#"] and all(len(row.cells) < len(columns) for row in head[position + 1 :])
+    ):
+        del columns[0]
+    rows = body(chain(head[position + 1 :], records), header, len(columns), name, delimiter)
     source = record_source(name, columns, rows, unit)
     source.header_number, source.delimiter = header[-1].number, delimiter
     return source
-
-
-def _body(
-    records: Iterator[Record], header: list[Record], width: int, name: str, delimiter: str | None
-) -> Iterator[Record]:
-    repeats = [record.cells for record in header] if width > 1 else []
-    header_length = len(header[-1].cells)
-    for record in records:
-        cells = record.cells
-        if cells in repeats:  # Files that were joined end to end.
-            continue
-        if delimiter is None:
-            cells.extend([None] * (width - len(cells)))
-        elif len(cells) < width or (len(cells) > header_length and extent(cells) > width):
-            advice = (
-                f"Put double quotes around a cell that holds {delimiter!r}"
-                if len(cells) > width
-                else "The row is cut short, or a cell with a line break lacks its double quotes"
-            )
-            raise TableError(
-                f"{name}, line {record.number}: has {len(cells):,} cell{'s' * (len(cells) != 1)}, "
-                f"but the header on line {header[-1].number} has {width:,}. {advice}"
-            )
-        yield record

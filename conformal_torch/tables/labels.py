@@ -4,27 +4,36 @@ import ast
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from conformal_torch.tables import asrs
 from conformal_torch.tables.cells import as_text, folded, unexpected
-from conformal_torch.tables.errors import CellError, shown, suggestion
+from conformal_torch.tables.errors import CellError, listed, shown, suggestion
+from conformal_torch.tables.printed import STRING, unwrapped
 
 # A comma comes last, because names contain commas far more often than the others.
 _SEPARATORS = (";", "|", "\n", ",")
-_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_STRING_LIST = re.compile(rf"(?:(?:{_STRING})[\s,]*+)++")
-_ON = {"1", "1.0", "1,0", "1.00", "1,00", "true", "yes", "y", "x"}
-_OFF = {"0", "0.0", "0,0", "0.00", "0,00", "false", "no", "n", ""}
+_STRING_LIST = re.compile(rf"(?:(?:{STRING})[\s,]*+)++")
+_ON = re.compile(r"1(?:[.,]0+)?(?:e\+00)?|true|t|yes|y|[x×✓✔☑✅]\ufe0f?", re.IGNORECASE)
+_OFF = re.compile(r"0(?:[.,]0+)?(?:e\+00)?|false|f|no|n|[-–☐]?", re.IGNORECASE)
+_NOTHING = ("none", "nan", "na", "n/a", "null", "-")
 
 
 def is_on(value: Any) -> bool:
     """A cell of a 0/1 column. People mark the ones and leave the rest empty."""
-    text = as_text(value).lower()
-    if text not in _ON and text not in _OFF:
-        raise unexpected(value, "0 or 1")
-    return text in _ON
+    text = as_text(value)
+    if _ON.fullmatch(text):
+        return True
+    if _OFF.fullmatch(text):
+        return False
+    raise unexpected(value, "0 or 1")
+
+
+def is_name(value: Any) -> bool:
+    """Whether a cell holds a word, and so belongs to no 0/1 column."""
+    text = as_text(value) if isinstance(value, str) else ""
+    return any(map(str.isalpha, text)) and not _ON.fullmatch(text) and not _OFF.fullmatch(text)
 
 
 class Vocabulary:
@@ -47,7 +56,12 @@ class Vocabulary:
     def require(self, name: str) -> str:
         found = self.find(name)
         if found is None:
-            raise CellError(f"holds the unknown label {shown(name)}{suggestion(name, self.names)}")
+            advice = suggestion(name, self.names)
+            if name.lower() in _NOTHING:
+                advice = ". For no labels, leave the cell empty"
+            elif name.isdigit() and not any(map(str.isdigit, self.names)):
+                advice = f". Labels go by name, such as {listed(self.names, 3)}"
+            raise CellError(f"holds the unknown label {shown(name)}{advice}")
         return found
 
     def parse(self, text: str, separator: str) -> list[str]:
@@ -71,23 +85,40 @@ class LabelReader:
         self._known = known
         self._given = separator
         self._learned: str | None = None
+        self._pairs_are_vectors: bool | None = None
         self._is_asrs = is_asrs
 
-    def learn(self, values: Iterable[Any]) -> None:
+    def learn(self, values: Sequence[Any]) -> None:
         """Without known labels, a column has one separator: the least ambiguous that its first joined cells hold."""
         if self._learned is None and self._known is None:
-            texts = [as_text(value) for value in values if isinstance(value, str)]
+            texts = [unwrapped(as_text(value)) for value in values if isinstance(value, str)]
             joined = "".join(text for text in texts if not _is_bracketed(text))
             self._learned = next((separator for separator in _SEPARATORS if separator in joined), None)
+        if self._pairs_are_vectors is None:
+            # [0, 1] may name the labels 0 and 1, or mark the second of two. Vectors all have the same length.
+            numbered = self._known is None or "0" in self._known.index
+            self._pairs_are_vectors = not numbered or all(map(self._is_pair, values))
+
+    def _is_pair(self, value: Any) -> bool:
+        try:
+            entries = self._entries(value)
+        except CellError:
+            return False  # `one` reports it, with its row.
+        return len(entries) == 2 and _is_vector(entries)
+
+    def _entries(self, value: Any) -> list[Any]:
+        return value if isinstance(value, list) else self._split(unwrapped(as_text(value)))
 
     def one(self, value: Any) -> list[str]:
-        entries = value if isinstance(value, list) else self._split(as_text(value))
-        if len(entries) > 2 and all(entry in ("0", "1") for entry in entries):
-            entries = [int(entry) for entry in entries]
-        if len(entries) > 1 and all(entry in (0, 1) for entry in entries):
-            if self._known and len(entries) == len(self._known.names):
-                return [name for name, entry in zip(self._known.names, entries, strict=True) if entry]
-            if len(entries) > 2:
+        entries = self._entries(value)
+        if _is_vector(entries) and (len(entries) != 2 or self._pairs_are_vectors):
+            if (
+                self._known
+                and len(entries) == len(self._known.names)
+                and (len(entries) > 1 or self._known.names != ["0"])
+            ):
+                return [name for name, entry in zip(self._known.names, entries, strict=True) if int(entry)]
+            if len(entries) > 1:
                 cause = f"there are {len(self._known.names)} labels" if self._known else "nothing names the labels"
                 raise CellError(f"holds {len(entries)} zeros and ones, but {cause}")
         names = [name for name in map(as_text, entries) if name]
@@ -126,8 +157,12 @@ class LabelReader:
                     return names
                 if separator != " " or any(map(known.find, names)):
                     readings.append(names)
-        mixed = [name for name in re.split(r"\s*[;|\n,]\s*", text) if name]
+        mixed = [name for name in map(str.strip, re.split(r"[;|\n,]", text)) if name]
         return mixed if not readings or all(map(known.find, mixed)) else readings[0]
+
+
+def _is_vector(entries: list[Any]) -> bool:
+    return bool(entries) and all(entry in (0, 1, "0", "1") for entry in entries)
 
 
 def _is_bracketed(text: str) -> bool:
@@ -148,10 +183,11 @@ def _written_list(text: str) -> list[Any]:
     if _STRING_LIST.fullmatch(inner):
         # One by one, as NumPy leaves out the commas and Python would then join the names.
         try:
-            return [ast.literal_eval(string) for string in re.findall(_STRING, inner)]
+            return [ast.literal_eval(string) for string in re.findall(STRING, inner)]
         except (ValueError, SyntaxError):
             raise unexpected(text, "a list of labels") from None
-    if re.fullmatch(r"(?:[01]\.?(?:\s+|$))+", inner):
-        return [float(entry) for entry in inner.split()]
-    entries = re.findall(rf"\s*({_STRING}|[^,;]+)", inner)
+    marks = inner.replace(",", " ").split()
+    if set(marks) <= {"0", "1", "0.", "1.", "False", "True"}:
+        return [int(is_on(mark.rstrip("."))) for mark in marks]
+    entries = re.findall(rf"\s*({STRING}|[^,;]+)", inner)
     return [entry.strip().strip("'\"‘’“”") for entry in entries]

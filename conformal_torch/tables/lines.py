@@ -56,8 +56,9 @@ class Lines:
             raise row_too_long(f"{self.name}, line {number}")
         if number == 1 and "\0" in line:
             raise self._undecodable(number)
-        # Files that were joined end to end have a byte-order mark in the middle too.
-        return line.removeprefix("\ufeff")
+        # Files that were joined end to end have a byte-order mark in the middle too, and `copy` on Windows ends them
+        # with a Ctrl-Z.
+        return line.removeprefix("\ufeff").removesuffix("\x1a")
 
     def _undecodable(self, number: int) -> TableError:
         return TableError(

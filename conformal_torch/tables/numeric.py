@@ -9,10 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from conformal_torch.tables.cells import unexpected
+from conformal_torch.tables.cells import as_text, unexpected
 from conformal_torch.tables.errors import CellError, shown
+from conformal_torch.tables.printed import unwrapped
 
-_EMPTY = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?"}
+_EMPTY = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "<na>", "\\n"}
+_WORDS = {"true": 1.0, "false": 0.0}
+_CURRENCY = re.compile("[$£¥€₩₪₹₺₽]")
+_CURRENCY_AT_AN_END = re.compile(rf"^([-+(]?){_CURRENCY.pattern} *+|(?<! ) *+{_CURRENCY.pattern}(\)?)$")
+_INDIAN_GROUPS = re.compile(r"[-+]?[1-9]\d?(?:,\d\d)+,\d{3}(?:\.\d*)?")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}%?")
 _ACCOUNTING_NEGATIVE = re.compile(r"\((\d[^()]*)\)|(\d.*)-")
 _OTHER = {".": ",", ",": "."}
@@ -25,9 +30,14 @@ _WRITTEN_WITH = {
 
 
 def _tidied(text: str) -> str:
-    text = unicodedata.normalize("NFKC", text).strip().replace("−", "-").replace(" %", "%")
-    negative = _ACCOUNTING_NEGATIVE.fullmatch(text)
-    return f"-{negative[1] or negative[2]}" if negative else text
+    text = unicodedata.normalize("NFKC", unwrapped(as_text(text)))
+    text = text.replace("−", "-").replace("–", "-").replace(" %", "%")
+    text, symbols = _CURRENCY_AT_AN_END.subn(r"\1\2", text, count=1)
+    if symbols and text == "-":  # Zero, in a spreadsheet's accounting format.
+        return "0"
+    if negative := _ACCOUNTING_NEGATIVE.fullmatch(text):
+        text = f"-{negative[1] or negative[2]}"
+    return text.replace(",", "") if _INDIAN_GROUPS.fullmatch(text) else text
 
 
 class NumberReader:
@@ -35,6 +45,7 @@ class NumberReader:
 
     def __init__(self, decimal: str | None, delimiter: str | None) -> None:
         self._mark = decimal
+        self._currency: str | None = None
         # Semicolons come from places where 1.234 may be more than a thousand.
         self._doubts_points = delimiter == ";"
 
@@ -79,34 +90,48 @@ class NumberReader:
         text = _tidied(value)
         if text.lower() in _EMPTY:
             return math.nan
+        if text.lower() in _WORDS:
+            return _WORDS[text.lower()]
         if text.lower().lstrip("+-") in ("inf", "infinity"):
             return float(text)
         if self._mark is None and _EITHER_WAY.fullmatch(text):
             if "," in text or self._doubts_points:
                 raise CellError(
-                    f"holds {shown(text)}, whose {'comma' if ',' in text else 'point'} may mark decimals or "
+                    f"holds {shown(value)}, whose {'comma' if ',' in text else 'point'} may mark decimals or "
                     "thousands. Give the decimal mark: --decimal , or --decimal ."
                 )
             self._mark = "."
         mark = self._mark or "."
         if not _WRITTEN_WITH[mark].fullmatch(text):
             if _WRITTEN_WITH[_OTHER[mark]].fullmatch(text):
-                raise CellError(f"holds {shown(text)}, but the table's decimal mark is {mark!r}")
+                raise CellError(f"holds {shown(value)}, but the table's decimal mark is {mark!r}")
+            if text == "...":
+                raise CellError("holds '...': the array was shortened when it was printed. Save its .tolist()")
             raise unexpected(value, "a number")
+        if currency := _CURRENCY.search(value):
+            self._currency = self._currency or currency[0]
+            if currency[0] != self._currency:
+                raise CellError(f"holds {shown(value)}, but other amounts are in {self._currency}")
         plain = re.sub(f"[{_OTHER[mark]} '’%]", "", text).replace(mark, ".")
-        return float(plain) / 100 if text.endswith("%") else float(plain)
+        return _hundredth(plain) if text.endswith("%") else float(plain)
+
+
+def _hundredth(plain: str) -> float:
+    """Rounded once, so that 12.3% is the same number as 0.123."""
+    return float(plain) / 100 if "e" in plain.lower() else float(plain + "e-2")
 
 
 def as_list(value: Any, width: int | None) -> list[Any]:
     """The entries of a cell that may hold several numbers: a list, or one that was written out as text."""
     if isinstance(value, list):
-        return value
+        # A model that was run on one row gives a batch of one.
+        return value[0] if len(value) == 1 and isinstance(value[0], list) else value
     if not isinstance(value, str):
         return [value]
-    text = value.strip()
-    bracketed = text[:1] + text[-1:] in ("[]", "{}")
+    text = unwrapped(value.strip())
+    bracketed = text[:1] + text[-1:] in ("[]", "{}") or (text[:1] + text[-1:] == "()" and ", " in text)
     if bracketed:
-        text = text[1:-1].strip()
+        text = text[1:-1].strip().removeprefix("[").removesuffix("]")
     if ";" in text or "|" in text:
         return text.replace("|", ";").split(";")
     if bracketed or (width or 1) > 1:

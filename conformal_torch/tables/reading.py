@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from itertools import chain
 
 from conformal_torch.tables import asrs
-from conformal_torch.tables.cells import folded
+from conformal_torch.tables.cells import filled, folded
 from conformal_torch.tables.columns import Columns, Selection, Spec
 from conformal_torch.tables.errors import TableError, listed, shown, suggestion
 from conformal_torch.tables.ids import SeenIds
-from conformal_torch.tables.labels import LabelReader, Vocabulary
+from conformal_torch.tables.labels import LabelReader, Vocabulary, is_name
 from conformal_torch.tables.numeric import NumberReader, as_list
 from conformal_torch.tables.source import Source
 
@@ -17,6 +18,10 @@ from conformal_torch.tables.source import Source
 _IDS = ("id", asrs.ID)
 _TEXTS: tuple[Spec, ...] = ("text", asrs.TEXTS, asrs.TEXTS[0], ["title", "abstract"], "abstract")
 _LABELS = ("labels", asrs.LABELS, "label", "categories", "label_*")
+
+
+def _stem(column: str) -> str:
+    return folded(column).rstrip("0123456789").rstrip("_.")
 
 
 class Reading:
@@ -27,6 +32,7 @@ class Reading:
         self._stack = stack
         self._numbers = NumberReader(decimal, source.delimiter)
         self._seen: dict[int, SeenIds] = {}
+        self._holding_names: dict[tuple[int, ...], bool] = {}
         self._vocabulary = Vocabulary([])
         self._label_readers: dict[tuple[int, bool, str | None], LabelReader] = {}
 
@@ -64,6 +70,9 @@ class Reading:
 
     def label_columns(self, spec: Spec | None, known: Sequence[str] | None) -> tuple[tuple[int, ...], list[str] | None]:
         """The columns, and the label of each if they are 0/1 columns."""
+        numbered = () if spec or self.columns.has("labels") else self._numbered_labels
+        if len(numbered) > 1 and self._hold_names(numbered):
+            return numbered, None
         if not spec and known and self._default(_LABELS[:-1]) is None and self.columns.has(known):
             spec = known
         spec = spec or self._default(_LABELS)
@@ -75,7 +84,22 @@ class Reading:
         selection = self.columns.select(spec)
         if len(selection.positions) == 1 and not selection.by_pattern and spec is not known:
             return selection.positions, None
+        if spec is not known and self._hold_names(selection.positions):
+            return selection.positions, None
         return selection.positions, selection.suffixes if known is None else self._known_names(selection, known)
+
+    @cached_property
+    def _numbered_labels(self) -> tuple[int, ...]:
+        """Such as `Label`, `Label 2` and `Label 3`."""
+        return tuple(place for place, name in enumerate(self.source.columns) if _stem(name) == "label")
+
+    def _hold_names(self, positions: tuple[int, ...]) -> bool:
+        """Whether a row's labels are spread over these columns, which differ only by a number."""
+        if positions not in self._holding_names:
+            alike = len({_stem(self.source.columns[position]) for position in positions}) == 1
+            cells = self.source.head.cells(positions) if alike else []
+            self._holding_names[positions] = 2 * sum(map(is_name, cells)) > filled(cells)
+        return self._holding_names[positions]
 
     def _known_names(self, selection: Selection, known: Sequence[str]) -> list[str]:
         vocabulary = self.vocabulary(known)
@@ -91,13 +115,14 @@ class Reading:
             names.append(name)
         return names
 
-    def label_reader(self, position: int, known: Sequence[str] | None, separator: str | None) -> LabelReader:
+    def label_reader(self, positions: Sequence[int], known: Sequence[str] | None, separator: str | None) -> LabelReader:
+        position = positions[0]
         vocabulary = None if known is None else self.vocabulary(known)
         key = position, known is None, separator
         if key not in self._label_readers:
             is_asrs = folded(self.source.columns[position]) in (folded(asrs.LABELS), "anomaly")
             self._label_readers[key] = LabelReader(vocabulary, separator, is_asrs=is_asrs and self.columns.has(asrs.ID))
-            self._label_readers[key].learn(self.source.head.cells([position]))
+            self._label_readers[key].learn(self.source.head.cells(positions))
         return self._label_readers[key]
 
     def number_reader(self, positions: Sequence[int]) -> NumberReader:

@@ -12,10 +12,11 @@ from typing import Any, BinaryIO
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from conformal_torch.tables.cells import FormulaError, PaddedNumber, folded
+from conformal_torch.tables.cells import NO_RESULT, FormulaError, PaddedNumber, filled, folded
 from conformal_torch.tables.errors import TableError, listed, shown
-from conformal_torch.tables.header import filled, find_header, headed_source, usual_names
+from conformal_torch.tables.header import find_header, headed_source, usual_names
 from conformal_torch.tables.limits import HEAD_ROWS, MAX_WORKBOOK_BYTES
+from conformal_torch.tables.sheet_marks import SheetMarks, find_marks
 from conformal_torch.tables.source import Record, Source
 
 _PADDED_FORMAT = re.compile(r"00+(?:\.(0+))?")
@@ -33,7 +34,9 @@ def read_workbook(stream: BinaryIO, name: str, sheet: str | None, header_row: in
     chosen = _only_table(sheets, name) if sheet is None else _named(sheets, sheet, name)
     if len(sheets) > 1:
         name = f"{name}, sheet {shown(chosen.title)}"
-    return headed_source(name, _records(chosen, name), header_row)
+    with _reporting_damage(name), chosen._get_source() as xml:
+        marks = find_marks(xml)
+    return headed_source(name, _as_shown(_records(chosen, name), marks), header_row)
 
 
 @contextmanager
@@ -44,7 +47,9 @@ def _reporting_damage(name: str) -> Iterator[None]:
             warnings.filterwarnings("ignore", module="openpyxl")
             yield
     except (zipfile.BadZipFile, zlib.error, LookupError, OSError, SyntaxError, TypeError, ValueError) as error:
-        raise TableError(f"{name}: is a zip file, but not a whole xlsx workbook ({error})") from None
+        raise TableError(
+            f"{name}: is a zip file, but not a whole xlsx workbook ({error}). Unpack it, or save it as .xlsx or CSV"
+        ) from None
 
 
 def _named(sheets: list[Any], wanted: str, name: str) -> Any:
@@ -88,6 +93,27 @@ def _records(sheet: Any, name: str) -> Iterator[Record]:
             return
         for number, cells in some:
             yield Record(number, cells, sum(len(cell) if isinstance(cell, str) else 8 for cell in cells))
+
+
+def _as_shown(records: Iterator[Record], marks: SheetMarks) -> Iterator[Record]:
+    """A merged cell's value counts in each of its rows."""
+    merged: dict[int, tuple[int, object]] = {}
+    for record in records:
+        number, cells = record.number, record.cells
+        for column in marks.no_result.get(number, ()):
+            _put(cells, column, NO_RESULT)
+        merged = {column: span for column, span in merged.items() if span[0] >= number}
+        if merged and filled(cells):  # Else the merge only makes one row taller.
+            for column, (_, value) in merged.items():
+                _put(cells, column, value)
+        for column, last in marks.merged.get(number, {}).items():
+            merged[column] = last, cells[column] if column < len(cells) else None
+        yield record
+
+
+def _put(cells: list[Any], column: int, value: object) -> None:
+    cells.extend([None] * (column + 1 - len(cells)))
+    cells[column] = value
 
 
 def _value(cell: Any) -> object:

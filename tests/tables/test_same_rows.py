@@ -9,6 +9,7 @@ import subprocess
 import sys
 import unicodedata
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -69,6 +70,28 @@ WAYS = {
     "title that is a column's name": lambda: as_csv([["Labels"], *TABLE]),
     "two header rows": lambda: as_csv([["Report", "", "", "", "Model", ""], *TABLE]),
     "two files joined": lambda: "\ufeff" + as_csv(TABLE[:3]) + "\ufeff" + as_csv([HEADER, *TABLE[3:]]),
+    "joined by copy on windows": lambda: CLEAN + "\x1a",
+    "joined with another header case": lambda: as_csv([*TABLE[:3], [name.upper() for name in HEADER], *TABLE[3:]]),
+    "numpy header": lambda: "# " + CLEAN,
+    "code fence": lambda: f"```csv\n{CLEAN}```\n",
+    "markdown table": lambda: as_csv([["", *row, ""] for row in [HEADER, [":--"] * 6, *cells()]], delimiter="|"),
+    "dashes under the header": lambda: as_csv([HEADER, ["----"] * 6, *cells()]),
+    "invisible marks": lambda: as_csv([[f"\u200b{cell} \u200e" for cell in row] for row in TABLE]),
+    "ids kept as text for excel": lambda: as_csv([HEADER, *([f'="{row[0]}"', *row[1:]] for row in cells())]),
+    "backslashes before quotes": lambda: CLEAN.replace('""', '\\"'),
+    "notes away from the table": lambda: as_csv([[*HEADER, "", ""], *([*row, "", "check"] for row in cells())]),
+    "dollars": lambda: as_csv([HEADER, *cells(number=lambda x: f"${x:,}".replace("$-", "-$"))]),
+    "euros": lambda: as_csv([HEADER, *cells(number=lambda x: german(x) + "\xa0€")], delimiter=";"),
+    "accounting dollars": lambda: as_csv([HEADER, *cells(number=lambda x: f" $ ({-x})" if x < 0 else f" $ {x} ")]),
+    "en dash": lambda: as_csv([HEADER, *cells(number=lambda x: str(x).replace("-", "–"))]),
+    "printed tensors": lambda: as_csv([HEADER, *cells(number="tensor({}, grad_fn=<SelectBackward0>)".format)]),
+    "labels as numpy strings": lambda: with_labels(lambda names: repr(list(np.array(names)))),
+    "labels as an array's repr": lambda: with_labels(lambda names: repr(np.array(names, dtype=object))),
+    "labels as r prints them": lambda: with_labels(lambda n: f"c({json.dumps(n)[1:-1]})" if n else "character(0)"),
+    "labels in numbered columns": lambda: as_csv(
+        [["Label", "Label 2", "id", "text", "group", "logit_a", "logit_b"]]
+        + [[*[*labels, "", ""][:2], i, text, group, *logits] for i, text, labels, group, logits in ROWS]
+    ),
     "decimal commas": lambda: as_csv([HEADER, *cells(number=lambda x: str(x).replace(".", ","))], delimiter=";"),
     "quoted decimal commas": lambda: as_csv([HEADER, *cells(number=german)]),
     "thousands points": lambda: as_csv([HEADER, *cells(number=german)], delimiter=";"),

@@ -3,10 +3,12 @@
 import math
 import tracemalloc
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
-from conformal_torch.tables import open_table, source
+from conformal_torch.tables import TableError, open_table, source
+from conformal_torch.tables.lines import Lines
 from tests.tables.saving import as_csv, as_jsonl, as_parquet, as_xlsx, read, save
 
 KNOWN = ["Conflict, Critical", "Conflict", "Bird strike", "NA"]
@@ -89,6 +91,8 @@ def test_ids_may_be_asked_for_twice(tmp_path):
         "[1, 0, 0, 1]",
         "[1. 0. 0. 1.]",
         "1;0;0;1",
+        "[ True False False  True]",
+        "tensor([1., 0., 0., 1.])",
         [True, False, False, True],
         [" Conflict, Critical", "NA", ""],
     ],
@@ -105,7 +109,19 @@ def test_one_separator_for_a_column(tmp_path):
     assert read(path, "labels", None, None, " ")[1] == ["a", "b"]
 
 
-@pytest.mark.parametrize("marks", [(1, 0), (1.0, 0.0), (True, False), ("TRUE", "FALSE"), ("x", None), ("Yes", "no")])
+@pytest.mark.parametrize(
+    "marks",
+    [
+        (1, 0),
+        (1.0, 0.0),
+        (True, False),
+        ("TRUE", "f"),
+        ("x", None),
+        ("Yes", "no"),
+        ("✓", "-"),
+        ("1.00e+00", "0.00e+00"),
+    ],
+)
 @pytest.mark.parametrize("prefix", ["", "label_"])
 def test_indicator_columns(tmp_path, marks, prefix):
     on, off = marks
@@ -121,9 +137,88 @@ def test_indicator_columns(tmp_path, marks, prefix):
         ]
 
 
-@pytest.mark.parametrize("cell", ["[0.5, -2]", "[ 0.5\n -2. ]", "0.5;-2", "0,5; -2", "0.5 -2", "0.5,-2", "50%|−2"])
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *("[0.5, -2]", "[ 0.5\n -2. ]", "0.5;-2", "0,5; -2", "0.5 -2", "0.5,-2", "50%|−2", "(0.5, -2)", "c(0.5, -2)"),
+        "[np.float32(0.5), np.int64(-2)]",
+        "array([ 0.5, -2. ], dtype=float32)",
+        "tensor([[ 0.5000, -2.0000]], device='cuda:0',\n       grad_fn=<AddmmBackward0>)",
+    ],
+)
 def test_several_numbers_in_a_cell(tmp_path, cell):
     assert read(save(tmp_path, as_csv([["id", "preds"], [1, cell]])), "numbers", "preds", 2) == [[0.5, -2.0]]
+
+
+@pytest.mark.parametrize(
+    ("cell", "number"),
+    [("5.6%", 0.056), ("1,23,456.5", 123456.5), (" $ -   ", 0), ("($5.50)", -5.5), ("TRUE", 1), ("False", 0)],
+)
+def test_one_number(tmp_path, cell, number):
+    assert read(save(tmp_path, as_csv([["id", "x"], [1, cell]])), "numbers", "x") == [[number]]
+
+
+@pytest.mark.parametrize("delimiter", ", \t")
+def test_file_from_numpy(tmp_path, delimiter):
+    header = delimiter.join(["pred_a", "pred_b"])
+    np.savetxt(tmp_path / "table", [[1.5, 2], [3, -4]], delimiter=delimiter, header=header)
+    options = {"delimiter": "space"} if delimiter == " " else {}
+    assert read(tmp_path / "table", "numbers", "pred_*", **options) == [[1.5, 2], [3, -4]]
+
+
+def test_a_value_is_not_taken_for_a_summary(tmp_path):
+    for last in "average,3", "total,all of it":
+        assert len(read(save(tmp_path, f"rating,x\naverage,1\ngood,2\n{last}\n"), "groups", "rating")) == 3
+
+
+def test_labels_that_are_numbers(tmp_path):
+    def labels(cells, known):
+        return read(save(tmp_path, as_jsonl({"labels": cell} for cell in cells)), "labels", None, known)
+
+    assert labels([[0, 1], [1]], ["0", "1"]) == labels([[1, 1], [0, 1]], ["0", "1"]) == [["0", "1"], ["1"]]
+    assert labels(["0;1", "1"], None) == [["0", "1"], ["1"]]
+    assert labels([1, 0], ["spam"]) == [["spam"], []]
+
+
+def test_autocorrected_label(tmp_path):
+    known = ["Pilot's error", "Go-around"]
+    assert read(save(tmp_path, "labels\nPilot’s error; Go–around\n"), "labels", None, known) == [known]
+
+
+def test_merged_cells_count_in_each_of_their_rows(tmp_path):
+    def merge(workbook):
+        for cells in "A1:A2", "B1:B2", "C1:D1", "B3:B4", "A5:A6", "B5:B6":
+            workbook["data"].merge_cells(cells)
+
+    rows = [
+        ["id", "labels", "Model"],
+        [None, None, "logit_a", "logit_b"],
+        [1, "a", 0, 1],
+        [2, None, 2, 3],
+        [3, "b", 4, 5],
+    ]
+    path = save(tmp_path, as_xlsx(merge, data=[*rows, [], [4, None, 6, 7]]))
+    assert read(path, "ids") == ["1", "2", "3", "4"]
+    assert read(path, "labels") == [["a"], ["a"], ["b"], []]
+    assert read(path, "numbers", "logit_*") == [[0, 1], [2, 3], [4, 5], [6, 7]]
+
+
+def test_formula_without_a_result_is_not_an_empty_cell(tmp_path):
+    def formula(workbook):
+        workbook["data"]["B2"] = '=IF(A2<2,"cat","")'
+
+    path = save(tmp_path, as_xlsx(formula, data=[["id", "labels"], [1]]))
+    assert read(path, "ids") == ["1"]
+    with pytest.raises(TableError, match="row 2: column 'labels' holds a formula with no saved result"):
+        read(path, "labels")
+
+
+def test_quotes_that_never_pair_up_are_read_once(tmp_path, monkeypatch):
+    read_again = []
+    put_back = Lines.put_back
+    monkeypatch.setattr(Lines, "put_back", lambda self, lines: (read_again.extend(lines), put_back(self, lines)))
+    assert read(save(tmp_path, "group\ttext\n" + '5"\t"b\n' * 300), "texts") == ['"b'] * 300
+    assert len(read_again) < 300
 
 
 def test_decimal_mark_is_learned_from_other_rows_or_given(tmp_path):
