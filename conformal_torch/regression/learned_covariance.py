@@ -24,10 +24,11 @@ _COUPLING_RATE = 0.3  # Couplings far outnumber scales, and would overfit before
 class LearnedCovariance(Covariance, kind="learned_covariance"):
     """Predicts each row's covariance from its `features` and `preds`, for `EllipsoidScore`.
 
-    A network with two hidden layers corrects the global covariance. It starts with no correction, minimises a Student-t
-    loss, which outliers cannot dominate, and stops when 15% of the fitting rows that it holds out no longer improve.
-    So with few rows, or features that say nothing, it stays near the global covariance. Coverage holds however well it
-    learns, if the fitting rows are not the calibration rows.
+    The mean of three networks with two hidden layers corrects the global covariance. Each starts with no correction,
+    minimises a Student-t loss, which outliers cannot dominate, and stops when the 15% of the fitting rows that it holds
+    out no longer improve. So with few rows, or features that say nothing, the result stays near the global covariance.
+    Coverage holds however badly it learns, if the fitting rows are not the calibration rows. Of more than 100,000
+    fitting rows, the networks see a random 100,000.
 
     With many targets, use it with `density=True`: otherwise a few hard rows get regions so large that they make up
     nearly all of the mean volume. A saved score holds the network, and each feature's range, but no fitting rows.
@@ -35,9 +36,9 @@ class LearnedCovariance(Covariance, kind="learned_covariance"):
     Args:
         shift: Also learn where the model is biased, and move each centre there. Regions get smaller if the bias
             follows the features, but are no longer centred on `preds` and need not hold them.
-        hidden: The width of both hidden layers.
+        hidden: The width of each hidden layer, up to 1,024.
         degrees_of_freedom: ν of the Student-t loss and of the density score. Lower is more tolerant of outliers.
-        max_steps: The most optimiser steps, each on 256 rows.
+        max_steps: The most optimiser steps of each network, on 256 rows a step.
         learning_rate: Of AdamW. A fit that diverges raises `ValueError`.
         seed: Of the training. The global random state is neither read nor changed.
 
@@ -61,8 +62,8 @@ class LearnedCovariance(Covariance, kind="learned_covariance"):
         shift: bool = False,
         hidden: int = 64,
         degrees_of_freedom: float = 4.0,
-        max_steps: int = 1500,
-        learning_rate: float = 3e-3,
+        max_steps: int = 1000,
+        learning_rate: float = 6e-3,
         seed: int = 0,
     ) -> None:
         if not isinstance(degrees_of_freedom, Real) or not 0 < degrees_of_freedom < math.inf:

@@ -60,5 +60,5 @@ def test_training_stops_soon_when_there_is_nothing_to_learn():
     inputs, noise = torch.randn(2, 300, 5, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     losses = []
     network = train_network(inputs, noise, 5, lambda *pair: losses.append(mse_loss(*pair)) or losses[-1], Training())
-    assert len(losses) < 300
+    assert len(losses) < 3 * 200  # Three members, each allowed 1,000 steps.
     assert network(inputs).abs().mean() < 0.1
