@@ -1,0 +1,66 @@
+"""What the plots share: their axes, their colours, and the way in for users' numbers and text."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from conformal_torch.inputs import Array, as_tensor
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# From Okabe and Ito's palette, which colour-blind readers can tell apart.
+BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
+GREY, PALE = "#666666", "#DDDDDD"
+
+LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+"""Text properties under which a name such as `$5 to $10` is drawn as written."""
+
+_LONGEST_NAME = 40
+
+
+def axes_or_new(ax: "Axes | None", size: tuple[float, float] = (5.5, 4.0)) -> "Axes":
+    """`ax`, or the axes of a new pyplot figure of `size` inches."""
+    if ax is not None:
+        return ax
+    try:
+        from matplotlib import pyplot
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError("plots need matplotlib: pip install matplotlib") from error
+    return pyplot.subplots(figsize=size, layout="constrained")[1]
+
+
+def shortened(name: object) -> str:
+    """`name` on one line. A long one loses its middle, because related names often differ only at one end."""
+    text = "".join(letter if letter.isprintable() else " " for letter in str(name))
+    half = _LONGEST_NAME // 2
+    return text if len(text) <= _LONGEST_NAME else f"{text[:half]}…{text[1 - half :]}"
+
+
+def numbers(values: Array, name: str, ndim: int = 1) -> np.ndarray:
+    """A float64 array of `ndim` dimensions, without NaN."""
+    array = as_tensor(values, name).cpu().to_dense().double().numpy()
+    if array.ndim != ndim:
+        raise ValueError(f"{name} has shape {array.shape}, but must have {ndim} dimension{'s' * (ndim > 1)}")
+    if np.isnan(array).any():
+        raise ValueError(f"{name} holds NaN")
+    return array
+
+
+def row_counts(counts: Array | None, entries: int) -> np.ndarray:
+    """How many rows each entry stands for."""
+    weights = np.ones(entries) if counts is None else numbers(counts, "counts")
+    if len(weights) != entries or (weights < 0).any():
+        raise ValueError(f"counts must be {entries} numbers, none negative")
+    if weights.sum() == 0:
+        raise ValueError("there are no rows to plot")
+    return weights
+
+
+def check_limit(limit: int) -> None:
+    if limit < 1:
+        raise ValueError(f"limit must be at least 1, got {limit}")
+
+
+def open_frame(ax: "Axes") -> None:
+    ax.spines[["top", "right"]].set_visible(False)
