@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from conformal_torch.cli.methods import rule_of
-from conformal_torch.cli.rows import Rows
+from conformal_torch.cli.rows import Rows, warn_of_lookalikes
 from conformal_torch.predictor import Predictor
 
 Record = dict[str, Any]
@@ -49,6 +49,9 @@ class Answerer:
 
     def region(self, rows: Rows) -> Any:
         """The rows' region, which searches nothing yet."""
+        known = self.predictor.group_sizes
+        if known and (unseen := set(rows.groups or ()) - set(known)):
+            warn_of_lookalikes([*known, *sorted(unseen)])
         region: Any = self.predictor.predict(rows.preds, **self.context(rows), **self._options)
         if self.rule != "regression":
             region.label_names = self.names  # A calibration that was made in Python may lack them.

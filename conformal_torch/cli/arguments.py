@@ -14,6 +14,7 @@ REGRESSION_SCORES = (
     "normalized-box",
 )
 SMALLEST_SHARD = 8
+DEFAULT_ALPHA = 0.1
 
 _OVERVIEW = """\
 Gives each row a set of label combinations, or a region, that holds the truth 90% of the time.
@@ -62,7 +63,7 @@ def _model_and_calibration(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--model", metavar="DIR", help="transformers folder or hub name; without it, the table holds saved outputs")
     add("--calibration", type=Path, metavar="FILE", help="default: conformal.safetensors in DIR, or else here")
-    add("--alpha", type=_share, default=0.1, help="the error rate allowed (default: 0.1, for 90%% coverage)")
+    add("--alpha", type=_share, help="the error rate allowed (default: as given to calibrate, or else 0.1)")
 
 
 def _calibrate(command: argparse.ArgumentParser) -> None:

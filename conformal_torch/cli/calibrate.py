@@ -1,9 +1,9 @@
 """`conformal-torch calibrate`: fits the score, calibrates it on other rows, and saves the result."""
 
-import os
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 
@@ -11,21 +11,41 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conformal_torch.cli import methods
+from conformal_torch.cli import methods, overlap
+from conformal_torch.cli.arguments import DEFAULT_ALPHA
 from conformal_torch.cli.calibration_file import calibration_path, refuse_to_replace_another_file
 from conformal_torch.cli.console import progress, say, some
 from conformal_torch.cli.devices import choose_device, scoring_device
 from conformal_torch.cli.layout import Layout, remember
 from conformal_torch.cli.model import TextModel
 from conformal_torch.cli.paths import check_destination, check_source
-from conformal_torch.cli.rows import Rows, Source, account_for_missing_targets, joined, open_source, table_at
+from conformal_torch.cli.rows import (
+    Rows,
+    Source,
+    account_for_missing_targets,
+    joined,
+    open_source,
+    table_at,
+    warn_of_lookalikes,
+)
 from conformal_torch.cli.shards import world_size
 from conformal_torch.cli.split import Split
 from conformal_torch.errors import warn
 from conformal_torch.predictor import Predictor
+from conformal_torch.tables import TableError
 from conformal_torch.weights import record_weights
 
 _FIT_SHARE = 0.5
+_VOIDS = "which voids the coverage guarantee: calibration needs rows that nothing has learned from"
+
+
+@dataclass
+class _Seen:
+    """What reading a table leaves behind."""
+
+    rows: int = 0
+    digests: list[np.ndarray] = field(default_factory=list)
+    """Of the rows that were used, which the held-out ones are not."""
 
 
 def run(arguments: Namespace) -> None:
@@ -57,6 +77,8 @@ def run(arguments: Namespace) -> None:
     if model is not None:
         record_weights(predictor, model.module)
         predictor.metadata["max_length"] = model.max_length
+    if arguments.alpha is not None:
+        predictor.metadata["alpha"] = arguments.alpha
     predictor.save(path)
     _summarise(predictor, name, source.layout, path, arguments)
 
@@ -71,11 +93,8 @@ def _check_inputs(arguments: Namespace) -> None:
     if arguments.fit is not None and arguments.fit_share is not None:
         raise ValueError("give --fit or --fit-share, not both")
     for flag, path in (("--train", arguments.train), ("--fit", arguments.fit)):
-        if path not in (None, "-") and arguments.data != "-" and os.path.samefile(path, arguments.data):
-            warn(
-                f"{flag} and --data are one file, which voids the coverage guarantee: calibration needs rows that "
-                f"nothing has learned from. Leave {flag} out to have one table split safely"
-            )
+        if path not in (None, "-") and arguments.data != "-" and Path(path).samefile(arguments.data):
+            warn(f"{flag} and --data are one file, {_VOIDS}. Leave {flag} out, or give it other rows")
 
 
 def _switch_interactions_off(arguments: Namespace) -> None:
@@ -96,18 +115,17 @@ def _fit_and_calibrate(predictor: Predictor, source: Source, arguments: Namespac
     if not learns and (arguments.fit or arguments.fit_share):
         warn(f"{methods.describe(predictor)} learns nothing from outputs, so --fit and --fit-share are not used")
 
-    train_labels = None
+    opening, seen, learned = source.opening(), _Seen(), _Seen()
+    train_labels, trained = None, _Seen()
     if not layout.is_regression and not score.is_fitted and arguments.train is not None:
-        train_labels = _train_labels(arguments, layout)
-    opening = source.opening()
-    counts: list[int] = []
-    parts: Iterable[Rows] = _read(source, split, arguments, "calibrating", counts)
+        train_labels = _train_labels(arguments, layout, trained)
+    parts: Iterable[Rows] = _read(source, split, arguments, "calibrating", seen)
     if splits:
         parts = list(parts)  # The fit must end before the first row is scored, and standard input is read only once.
         _fit(predictor, [_select(rows, split.fits(rows.positions)) for rows in parts], train_labels, layout)
         parts = [_select(rows, ~split.fits(rows.positions)) for rows in parts]
     elif learns and fit_path is not None:
-        _fit(predictor, _fitting_rows(fit_path, arguments, layout, model), train_labels, layout)
+        _fit(predictor, _fitting_rows(fit_path, arguments, layout, model, learned), train_labels, layout)
     elif not score.is_fitted:
         score.fit(target=torch.zeros(1, len(layout.names)) if train_labels is None else train_labels)
 
@@ -118,23 +136,29 @@ def _fit_and_calibrate(predictor: Predictor, source: Source, arguments: Namespac
     if not scores:
         raise ValueError(f"{source.name} has too few rows: none is left to calibrate on")
     predictor.calibrate_scores(predictor.join_scores(scores), groups=joined(groups))
+    used, fitted = overlap.distinctive(seen.digests), overlap.distinctive(learned.digests)
+    for path, others in ((arguments.train, overlap.distinctive(trained.digests)), (fit_path, fitted)):
+        if overlap.used_share(repeated := len(np.intersect1d(used, others)), seen.rows):
+            warn(f"{repeated:,} rows of {source.name} are also in {path}, {_VOIDS}")
     predictor.metadata["table"] = {
         "opening": opening,
-        "rows": sum(counts),
+        "rows": seen.rows,
         "hold_out": split.hold_out,
         "seed": split.seed,
+        "sample": overlap.sample_of(np.union1d(used, fitted)),
     }
 
 
-def _read(source: Source, split: Split, arguments: Namespace, task: str, counts: list[int]) -> Iterator[Rows]:
-    """The rows that are not held out. Appends the length of each shard to `counts`."""
+def _read(source: Source, split: Split, arguments: Namespace, task: str, seen: _Seen) -> Iterator[Rows]:
+    """The rows that are not held out."""
     missing, first_missing = 0, None
     with progress(task) as advance:
         for shard in source.shards():
             rows = source.read(shard, ~split.held_out(shard.positions) if split.hold_out else None)
             missing += len(rows.without_target)
             first_missing = first_missing or next(iter(rows.without_target), None)
-            counts.append(len(shard.ids))
+            seen.rows += len(shard.ids)
+            seen.digests.append(overlap.digests(rows))
             advance(len(shard.ids))
             yield rows
     account_for_missing_targets(missing, first_missing, arguments)
@@ -152,17 +176,17 @@ def _select(rows: Rows, keep: np.ndarray) -> Rows:
     )
 
 
-def _fitting_rows(path: str, arguments: Namespace, layout: Layout, model: TextModel | None) -> list[Rows]:
+def _fitting_rows(path: str, arguments: Namespace, layout: Layout, model: TextModel | None, seen: _Seen) -> list[Rows]:
     memory = {**layout.memory(), "needs_features": layout.feature_columns is not None}
     with open_source(path, arguments, memory, model, with_truth=True) as source:
         if source is None:
             raise ValueError(f"{path} has no rows to fit on")
         source.layout = replace(source.layout, group_column=None)
-        return list(_read(source, Split(), arguments, "fitting", []))
+        return list(_read(source, Split(), arguments, "fitting", seen))
 
 
-def _train_labels(arguments: Namespace, layout: Layout) -> Tensor:
-    """Sparse `[n, c]`. Nothing else of these rows is read."""
+def _train_labels(arguments: Namespace, layout: Layout, seen: _Seen) -> Tensor:
+    """Sparse `[n, c]`. The model does not run on these rows."""
     places, rows = [torch.empty(2, 0, dtype=torch.int64)], 0
     index = {name: position for position, name in enumerate(layout.names)}
     with table_at(arguments.train, arguments) as table:
@@ -171,6 +195,9 @@ def _train_labels(arguments: Namespace, layout: Layout) -> Tensor:
             pairs = [(rows + row, index[name]) for row, names in enumerate(labels) for name in names]
             places.append(torch.tensor(pairs, dtype=torch.int64).reshape(-1, 2).T)
             rows += len(batch)
+            if layout.output_columns is None:
+                with suppress(TableError):  # Training rows may come without their texts.
+                    seen.digests.append(overlap.text_digests(batch.texts(layout.text_columns)))
     if not rows:
         raise ValueError(f"{arguments.train} has no training rows")
     indices = torch.cat(places, dim=1)
@@ -190,9 +217,10 @@ def _fit(predictor: Predictor, parts: list[Rows], train_labels: Tensor | None, l
 
 
 def _summarise(predictor: Predictor, name: str, layout: Layout, path: Path, arguments: Namespace) -> None:
+    warn_of_lookalikes(predictor.group_sizes)
     # Each call warns if there are too few rows for --alpha.
     for group in predictor.group_sizes or [None]:
-        predictor.threshold(arguments.alpha, group=group)
+        predictor.threshold(arguments.alpha or DEFAULT_ALPHA, group=group)
     what = f"{len(layout.names):,} {'target' if layout.is_regression else 'label'}{'s' * (len(layout.names) != 1)}"
     groups = f" in {len(predictor.group_sizes):,} groups" if predictor.group_sizes else ""
     say(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import safetensors
 
+from conformal_torch.cli.arguments import DEFAULT_ALPHA
 from conformal_torch.cli.console import some
 from conformal_torch.cli.devices import choose_device, scoring_device
 from conformal_torch.cli.model import TextModel, is_hub_name
@@ -42,13 +43,14 @@ def refuse_to_replace_another_file(path: Path) -> None:
 
 
 def load_calibrated(arguments: Namespace) -> tuple[Path, Predictor, TextModel | None]:
-    """The calibration and, with `--model`, the model that it was checked to belong to."""
+    """The calibration and, with `--model`, the model that it was checked to belong to. Settles `--alpha`."""
     path = calibration_path(arguments)
     if not path.is_file():
         path = _published(arguments, path)
     predictor = load(path)
     if predictor._kind == "cross_conformal_predictor":
         raise ValueError(f"{path} is cross-conformal and needs the outputs of every fold's model: use it from Python")
+    arguments.alpha = arguments.alpha or predictor.metadata.get("alpha", DEFAULT_ALPHA)
     predictor.to(scoring_device(arguments.device))
     if arguments.model is None:
         if predictor.fingerprint is not None:

@@ -13,7 +13,7 @@ from conformal_torch.cli.evaluation import Evaluation, Slice
 from conformal_torch.cli.findings import evaluation_of, size_text
 from conformal_torch.cli.layout import recall
 from conformal_torch.cli.paths import check_destination, check_source
-from conformal_torch.cli.rows import Shard, account_for_missing_targets, open_source
+from conformal_torch.cli.rows import Shard, Source, account_for_missing_targets, open_source
 from conformal_torch.cli.shards import rank, results_in_order, shard_folder
 from conformal_torch.cli.split import Split
 from conformal_torch.cli.tally import Tally, tally_of
@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> None:
         if source is None:
             raise ValueError(f"{arguments.data} has no rows to evaluate")
         answerer = Answerer(predictor, source.layout.names, arguments, _SETS_IN_AN_EXAMPLE)
-        used = _calibrated_on(predictor.metadata.get("table"), source.opening(), source.name, warnings)
+        used = _split_table(predictor.metadata.get("table"), source)
 
         def work(shard: Shard) -> dict[str, Any]:
             wanted = None
@@ -58,21 +58,18 @@ def run(arguments: Namespace) -> None:
                 _present(evaluation_of(tally, answerer, arguments, source.name, warnings), arguments)
 
 
-def _calibrated_on(table: dict[str, Any] | None, opening: str, name: str, warnings: list[str]) -> dict[str, Any] | None:
+def _split_table(table: dict[str, Any] | None, source: Source) -> dict[str, Any] | None:
     """The calibration's record of this very table, if it held out some of its rows."""
-    if table is None:
+    if table is None or not table["hold_out"]:
         return None
-    same = table["opening"] == opening
-    if same and not table["hold_out"]:
-        warnings.append(
-            "These are the calibration rows, whose coverage is at the level by construction and says nothing. "
-            "Evaluate on other rows, or calibrate with --hold-out 0.25."
+    same = table["opening"] == source.opening()
+    if rank() == 0:
+        say(
+            f"{source.name} is the table that was calibrated on: only its held-out rows are evaluated"
+            if same
+            else f"{source.name} does not begin like the table that was calibrated on: all of its rows are evaluated"
         )
-    elif same and rank() == 0:
-        say(f"{name} is the table that was calibrated on: only its held-out rows are evaluated")
-    elif table["hold_out"] and rank() == 0:
-        say(f"{name} does not begin like the table that was calibrated on: all of its rows are taken to be new")
-    return table if same and table["hold_out"] else None
+    return table if same else None
 
 
 def _present(evaluation: Evaluation, arguments: Namespace) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from conformal_torch.cli import overlap
 from conformal_torch.cli.answers import Answerer
 from conformal_torch.cli.evaluation import Evaluation, Example, Level, Sizes, Slice
 from conformal_torch.cli.intervals import CoverageByChance, coverage_interval, effective_calibration_rows
@@ -61,13 +62,27 @@ def evaluation_of(tally: Tally, answerer: Answerer, arguments: Namespace, data: 
         by_group=_worst_first(counts.get("group", {})),
         by_label=_worst_first(counts.get("label", {})),
         by_size=sizes.bands(),
-        warnings=warnings + _warnings(whole, size, arguments.alpha, below_level),
+        warnings=[
+            *warnings,
+            *_reuse_warnings(predictor.metadata.get("table"), tally.repeats, whole.rows),
+            *_warnings(whole, size, arguments.alpha, below_level),
+        ],
         predictor=predictor,
         log_sizes=sizes.log_quantiles(min(whole.rows, _QUANTILES)),
         p_values=_sorted_counts(counts["p_value"])[:2] if "p_value" in counts else None,
         examples=[_example(row, answerer) for row in tally.examples],
         misses=[_example(row, answerer) for row in tally.misses],
     )
+
+
+def _reuse_warnings(table: dict[str, Any] | None, repeats: int, rows: int) -> list[str]:
+    if table is None or (share := overlap.used_share(repeats, rows, table["sample"])) is None:
+        return []
+    advice = "Evaluate on other rows, or calibrate with --hold-out 0.25."
+    if table["hold_out"]:
+        advice = "If the table was sorted, or rows were inserted or deleted, calibrate on it again."
+    which = "These are the calibration rows" if share == 1 else f"About {share:.0%} of these rows were calibrated on"
+    return [f"{which}: their coverage is at the level by construction, and says nothing about new rows. {advice}"]
 
 
 def _warnings(whole: Slice, size: Sizes, alpha: float, below_level: bool) -> list[str]:

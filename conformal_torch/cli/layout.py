@@ -43,6 +43,7 @@ class Layout:
     group_column: str | None = None
     text_columns: Columns | None = None
     label_columns: Columns | None = None
+    label_separator: str | None = None
     output_columns: list[str] | None = None
     """In the order of `names`, or one column of lists. None when a model makes the outputs."""
     target_columns: list[str] | None = None
@@ -102,6 +103,7 @@ def find_layout(
         group_column=arguments.group_column or memory.get("group_column"),
         text_columns=texts,
         label_columns=chosen(arguments.label_column, "label_columns"),
+        label_separator=arguments.label_separator or memory.get("label_separator"),
         output_columns=outputs,
         target_columns=targets,
         feature_columns=features,

@@ -1,8 +1,10 @@
 """Turns a table, a shard at a time, into the tensors that a predictor takes."""
 
 import hashlib
+import re
+import unicodedata
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, compress
@@ -17,6 +19,7 @@ from conformal_torch.cli.console import say
 from conformal_torch.cli.devices import scoring_device
 from conformal_torch.cli.layout import Layout, Memory, find_layout
 from conformal_torch.cli.model import TextModel
+from conformal_torch.errors import warn
 from conformal_torch.tables import Batch, Table, open_table
 
 _BATCHES_SORTED_TOGETHER = 8
@@ -67,7 +70,7 @@ class Source:
     ) -> None:
         self.name, self.layout = table.name, layout
         self._batches, self._first = chain([first], batches), first
-        self._model, self._separator, self._with_truth = model, arguments.label_separator, with_truth
+        self._model, self._with_truth = model, with_truth
         # Label sets are searched on the CPU. Regions are computed where their rows are.
         self._device = scoring_device(arguments.device) if layout.is_regression else torch.device("cpu")
 
@@ -125,7 +128,7 @@ class Source:
             return None
         if layout.target_columns is not None:
             return batch.numbers(layout.target_columns, len(layout.names), missing=True)
-        return batch.indicators(layout.names, layout.label_columns, self._separator)
+        return batch.indicators(layout.names, layout.label_columns, layout.label_separator)
 
     def _saved_outputs(self, batch: Batch) -> np.ndarray:
         layout = self.layout
@@ -183,6 +186,15 @@ def account_for_missing_targets(count: int, first: str | None, arguments: Namesp
     if not arguments.drop_missing_targets:
         raise ValueError(f"{problem}. Fill them in, or leave such rows out with --drop-missing-targets")
     say(f"left out: {problem}")
+
+
+def warn_of_lookalikes(groups: Iterable[str]) -> None:
+    """`North` and `north.` may be one group or two, so they stay two and the user is told."""
+    spellings: dict[str, str] = {}
+    for group in groups:
+        letters = re.sub(r"\s+", " ", unicodedata.normalize("NFKC", group).casefold()).rstrip(" .,;:")
+        if (first := spellings.setdefault(letters, group)) != group:
+            warn(f"the groups {first!r} and {group!r} are kept apart: if they are one, spell them the same")
 
 
 def joined(parts: Sequence[Any]) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from conformal_torch.cli import overlap
 from conformal_torch.cli.answers import Answerer
 from conformal_torch.cli.rows import Rows
 from conformal_torch.errors import ConformalWarning
@@ -31,6 +32,8 @@ class Tally:
     log_total_size: float = -math.inf
     without_target: int = 0
     first_without_target: str | None = None
+    repeats: int = 0
+    """The rows that are in the calibration's sample of its own."""
     examples: list[dict[str, Any]] = field(default_factory=list)
     misses: list[dict[str, Any]] = field(default_factory=list)
 
@@ -43,6 +46,7 @@ class Tally:
             torch.tensor([self.log_total_size, other.log_total_size], dtype=torch.float64).logsumexp(0)
         )
         self.without_target += other.without_target
+        self.repeats += other.repeats
         self.first_without_target = self.first_without_target or other.first_without_target
         self.examples = sorted(self.examples + other.examples, key=lambda row: _lot(row["id"]))[:EXAMPLES]
         self.misses = sorted(self.misses + other.misses, key=lambda row: _lot(row["id"]))[:EXAMPLES]
@@ -83,6 +87,8 @@ def tally_of(rows: Rows, answerer: Answerer, alpha: float, *, with_examples: boo
         found = region.possible[row, label].double() if answerer.rule == "recall" else covered[row]
         tally._count_by("label", map(answerer.names.__getitem__, label.tolist()), found)
     _count_levels(tally, rows, answerer, sorted({alpha, *_OTHER_LEVELS}), covered)
+    if table := answerer.predictor.metadata.get("table"):
+        tally.repeats = overlap.repeats(rows, table["sample"])
     if with_examples:
         tally.examples, tally.misses = _drawn(rows, covered == 1), _drawn(rows, covered < 1)
     return tally

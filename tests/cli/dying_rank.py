@@ -1,0 +1,20 @@
+"""The command, except that rank 1 is killed outright at its third shard."""
+
+import os
+import signal
+import sys
+
+from conformal_torch.cli import main
+from conformal_torch.cli.rows import Source
+
+if __name__ == "__main__":
+    read, shards_read = Source.read, []
+
+    def read_or_die(*arguments):
+        shards_read.append(None)
+        if os.environ["RANK"] == "1" and len(shards_read) == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return read(*arguments)
+
+    Source.read = read_or_die
+    sys.exit(main())
