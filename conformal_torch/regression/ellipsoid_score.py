@@ -56,6 +56,8 @@ class EllipsoidScore(Score, kind="ellipsoid_score"):
                 "covariance must be None, LocalCovariance(), LearnedCovariance() or PredictedCovariance(), "
                 f"got {covariance!r}"
             )
+        if density not in (True, False):
+            raise ValueError(f"density must be True or False, got {density!r}")
         self.covariance = GlobalCovariance() if covariance is None else covariance
         self.density = bool(density)
         self.drop_missing = bool(drop_missing)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,7 +49,8 @@ class Radial:
         """From squared distances, and `lowest` broadcast against them."""
         nu = self.degrees_of_freedom
         if not self.density:
-            return squared.sqrt()
+            # On the CPU, torch's root can be off by a bit, and a score would then depend on the device.
+            return torch.from_numpy(np.sqrt(squared.numpy())) if squared.is_cpu else squared.sqrt()
         return lowest + (squared * 0.5 if math.isinf(nu) else (squared * (1 / nu)).log1p() * ((nu + self.m) / 2))
 
     def radius(self, threshold: Tensor, lowest: Tensor) -> Tensor:
