@@ -21,3 +21,5 @@ function(add_extension package name)
 endfunction()
 
 add_extension(labelsets _search)
+add_extension(labelsets/learned _catalogue)
+add_extension(regression _neighbors)

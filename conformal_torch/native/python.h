@@ -4,6 +4,11 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <memory>
+#include <numeric>
+#include <span>
+
+#include "buffer.h"
 #include "parallel.h"
 
 namespace conformal {
@@ -15,6 +20,30 @@ using In = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::
 
 template <class T, size_t Dimensions>
 using Out = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+
+template <class T>
+std::span<const T> span_of(const In<T, 1>& array) {
+  return {array.data(), array.size()};
+}
+
+template <class T>
+using Result = nb::ndarray<nb::numpy, T>;
+
+// Hands a container's memory to NumPy without a copy, as an array of `T`.
+template <class T, class Container>
+Result<T> hand_over(Container&& container, std::initializer_list<size_t> shape) {
+  auto* owned = new Container(std::move(container));
+  nb::capsule owner(owned, [](void* pointer) noexcept { delete static_cast<Container*>(pointer); });
+  return Result<T>(std::to_address(owned->begin()), shape, owner);
+}
+
+// A new array whose values the caller fills in.
+template <class T>
+Result<T> new_result(std::initializer_list<size_t> shape) {
+  Buffer<T> buffer;
+  buffer.spare(1 + std::reduce(shape.begin(), shape.end(), size_t{1}, std::multiplies()));
+  return hand_over<T>(std::move(buffer), shape);
+}
 
 // `share_rows` with the GIL released. Raises what a signal handler raises, such as KeyboardInterrupt.
 inline void share_rows_without_gil(int64_t rows, int threads, const std::function<void(Worker&)>& work) {

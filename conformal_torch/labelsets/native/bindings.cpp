@@ -1,0 +1,82 @@
+// The extension conformal_torch.labelsets._search. It takes plain arrays and does not link libtorch.
+#include "batch.h"
+#include "pairs_seen.h"
+
+namespace conformal {
+namespace {
+
+// Keeps the arrays that its `Interactions` view alive.
+struct OwnedInteractions {
+  In<Cost, 1> diagonal;
+  Cost rest;
+  In<int64_t, 1> starts;
+  In<Label, 1> others;
+  In<Cost, 1> values, size_costs;
+  Interactions view{span_of(diagonal), rest, span_of(starts), span_of(others), span_of(values), span_of(size_costs)};
+};
+
+nb::tuple find_pairs_seen(In<int64_t, 1> starts, In<Label, 1> row_labels, Label labels, int64_t max_pairs) {
+  PairsSeen seen;
+  share_rows_without_gil(1, 1, [&](Worker& worker) {
+    Budget unlimited(kMaxCost, worker);
+    seen = pairs_seen(span_of(starts), span_of(row_labels), labels, max_pairs, unlimited);
+  });
+  return nb::make_tuple(hand_over<int64_t>(std::move(seen.starts), {seen.starts.size()}),
+                        hand_over<Label>(std::move(seen.others), {seen.others.size()}));
+}
+
+const Record* records_of(const In<int64_t, 2>& packed) { return reinterpret_cast<const Record*>(packed.data()); }
+
+Result<double> unpack_scores(In<int64_t, 2> members) {
+  auto scores = new_result<double>({members.shape(0)});
+  for (size_t k = 0; k < members.shape(0); ++k) scores.data()[k] = to_score(records_of(members)[k].cost);
+  return scores;
+}
+
+nb::tuple unpack_labels(In<int64_t, 2> members, In<int64_t, 2> stems, size_t max_labels) {
+  const std::span records(records_of(members), members.shape(0));
+  const size_t at_most = labels_at_most(records, {records_of(stems), stems.shape(0)});
+  if (at_most > max_labels) throw std::invalid_argument("this row's members exceed the memory limit when unpacked");
+  std::vector<int64_t> starts{0};
+  std::vector<Label> labels;
+  labels.reserve(at_most);
+  share_rows_without_gil(std::ssize(records), 1, [&](Worker& worker) {
+    for (int64_t member; worker.next(member);) {
+      append_labels(records[member], records_of(stems), labels);
+      starts.push_back(std::ssize(labels));
+    }
+  });
+  return nb::make_tuple(hand_over<int64_t>(std::move(starts), {starts.size()}),
+                        hand_over<Label>(std::move(labels), {labels.size()}));
+}
+
+}  // namespace
+
+NB_MODULE(_search, module) {
+  nb::set_leak_warnings(false);  // A score in a global variable outlives the module, which is no leak.
+  module.attr("UNIT") = kUnit;
+  module.attr("MAX_UNITS") = kMaxCost;
+  module.def("pairs_seen", &find_pairs_seen);
+  module.def("unpack_scores", &unpack_scores);
+  module.def("unpack_labels", &unpack_labels);
+  nb::class_<OwnedInteractions>(module, "Interactions")
+      .def("__init__", [](OwnedInteractions* self, In<Cost, 1> diagonal, Cost rest, In<int64_t, 1> starts,
+                          In<Label, 1> others, In<Cost, 1> values, In<Cost, 1> size_costs) {
+        OwnedInteractions checked{diagonal, rest, starts, others, values, size_costs};
+        checked.view.validate();
+        new (self) OwnedInteractions(checked);
+      });
+  nb::class_<Batch>(module, "Batch")
+      .def(
+          "__init__",
+          [](Batch* self, const OwnedInteractions& mu, Batch::Values values, In<Cost, 1> floors, bool probabilities,
+             double power, int threads) { new (self) Batch(mu.view, values, floors, probabilities, power, threads); },
+          nb::keep_alive<1, 2>())
+      .def("score", &Batch::score)
+      .def("count", &Batch::count)
+      .def("size", &Batch::size)
+      .def("minima", &Batch::minima, nb::arg().none(), nb::arg().none(), nb::arg())
+      .def("members", &Batch::members);
+}
+
+}  // namespace conformal

@@ -1,0 +1,1 @@
+"""Sets of whole label combinations for multi-label classifiers."""

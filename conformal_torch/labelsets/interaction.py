@@ -1,0 +1,146 @@
+"""The score of Najjar, Berthou and Vorobieva: each label's error, plus a penalty for labels that do not go together."""
+
+import math
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from conformal_torch.inputs import Array, as_tensor
+from conformal_torch.labelsets import _search
+from conformal_torch.labelsets.checks import checked_inputs, checked_names, label_lists
+from conformal_torch.labelsets.pairwise import Interactions, PairwiseSearch, to_units
+from conformal_torch.labelsets.penalty import Penalty
+from conformal_torch.labelsets.score import LabelScore
+from conformal_torch.state import State
+
+Phi = str | float | Callable[[Tensor], Tensor]
+
+
+class InteractionScore(LabelScore, kind="interaction_score"):
+    """Σ φ(|ŷ − y|) + `weight` · Σ_{i≤j} μ_ij y_i y_j, for outputs ŷ `[B, c]` and a label combination y.
+
+    Args:
+        phi: `"log"` for the log loss −log(1 − x), a positive number for that power, or an increasing function on
+            float64 tensors of errors in [0, 1]. A function cannot be saved. The paper uses `phi=2.0, weight=1.0`.
+        weight: what the interactions count for.
+        mu: a symmetric non-negative `[c, c]` matrix, in place of `fit`. `fit(target=train_labels)` sets μ to 1 for
+            labels that never occur together in training, else 0; `target` may be sparse (torch or SciPy).
+        inputs: `"logits"` or `"probabilities"`; never guessed.
+        label_names: a name for each column.
+
+    >>> score = InteractionScore(label_names=["cat", "dog", "fish"]).fit(target=[[1, 1, 0], [0, 0, 1]])
+    >>> score.region([[2.0, 0.5, -3.0]], threshold=2.0).members().names(0)
+    [['cat', 'dog'], ['cat']]
+    """
+
+    learns_from_preds = False
+
+    def __init__(
+        self,
+        phi: Phi = "log",
+        weight: float = 2.0,
+        mu: Array | None = None,
+        inputs: str = "logits",
+        label_names: Sequence[str] | None = None,
+    ) -> None:
+        if not isinstance(weight, Real) or not 0 <= weight < math.inf:
+            raise ValueError(f"weight must be a finite number that is not negative, got {weight!r}")
+        self._phi, self._weight = _checked_phi(phi), float(weight)
+        self.inputs = checked_inputs(inputs)
+        self.label_names = checked_names(label_names)
+        self._penalty: Penalty | None = None
+        self._mu_given = mu is not None
+        if mu is not None:
+            self._set_penalty(Penalty.from_matrix(mu))
+
+    @property
+    def phi(self) -> Phi:
+        """As given."""
+        return self._phi
+
+    @property
+    def weight(self) -> float:
+        """As given."""
+        return self._weight
+
+    @property
+    def mu(self) -> Tensor:
+        """float64 `[c, c]`: a dense copy of μ, without `weight`. Refused above 16,384 labels."""
+        if self._penalty is None:
+            raise ValueError("the InteractionScore has no mu yet: call fit(target=...) first")
+        return self._penalty.dense()
+
+    @property
+    def n_labels(self) -> int | None:
+        return None if self._penalty is None else len(self._penalty)
+
+    def _fit(self, *, target: Array, preds: Array | None, features: Array | None) -> None:
+        train = label_lists(target)
+        if not self._mu_given:
+            self._set_penalty(Penalty.never_together(train))
+        elif train.n_labels != self.n_labels:
+            raise ValueError(f"target has {train.n_labels} labels, but mu has {self.n_labels}")
+
+    def _set_penalty(self, penalty: Penalty) -> None:
+        checked_names(self.label_names, len(penalty))
+        self._interactions = Interactions(penalty, self._weight)
+        self._penalty = penalty
+
+    def _search(self, outputs: Tensor) -> PairwiseSearch:
+        probabilities = self.inputs == "probabilities"
+        if not callable(self._phi):
+            power = 0.0 if isinstance(self._phi, str) else self._phi
+            return PairwiseSearch.of_outputs(outputs, self._interactions, probabilities=probabilities, power=power)
+        outputs = outputs.double()
+        errors = (outputs, 1 - outputs) if probabilities else (outputs.sigmoid(), (-outputs).sigmoid())
+        off, on = (to_units(_apply(self._phi, each)) for each in errors)
+        cheaper = torch.minimum(off, on)
+        rough = cheaper.double().sum(dim=1)  # The integer sum wraps around where this one is out of range.
+        floors = torch.where(rough.abs() < 2 * _search.MAX_UNITS, cheaper.sum(dim=1), to_units(rough * _search.UNIT))
+        return PairwiseSearch.of_costs(on - off, floors, self._interactions)
+
+    def state(self) -> State:
+        return {
+            "phi": self._phi,
+            "weight": self._weight,
+            "inputs": self.inputs,
+            "label_names": checked_names(self.label_names, self.n_labels),
+            "penalty": self._penalty,
+            "mu_given": self._mu_given,
+        }
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        score = cls(state["phi"], state["weight"], None, state["inputs"], state["label_names"])
+        score._mu_given = state["mu_given"]
+        if state["penalty"] is not None:
+            score._set_penalty(state["penalty"])
+        return score
+
+
+def _checked_phi(phi: Phi) -> Phi:
+    if callable(phi):
+        costs = _apply(phi, torch.linspace(0, 1, 65, dtype=torch.float64))
+        if (costs[1:] < costs[:-1]).any():
+            raise ValueError("phi must be increasing on [0, 1]")
+        return phi
+    if isinstance(phi, Real) and not isinstance(phi, bool) and 0 < float(phi) < math.inf:
+        return float(phi)
+    if isinstance(phi, str) and phi == "log":
+        return phi
+    raise ValueError(f'phi must be "log", a positive number or an increasing function, got {phi!r}')
+
+
+def _apply(phi: Callable[[Tensor], Tensor], errors: Tensor) -> Tensor:
+    try:
+        costs = as_tensor(phi(errors.clone()), "the result of phi")
+    except (TypeError, RuntimeError, ValueError) as error:
+        raise ValueError(f"phi must take a tensor of errors and return a tensor of costs: {error}") from error
+    if costs.shape != errors.shape:
+        raise ValueError(f"phi turned errors of shape {tuple(errors.shape)} into shape {tuple(costs.shape)}")
+    if costs.isnan().any():
+        raise ValueError(f"phi gives NaN for an error of {float(errors[costs.isnan()][0]):g}")
+    return costs

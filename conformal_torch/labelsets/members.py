@@ -1,0 +1,90 @@
+"""The listed members of a batch of label sets."""
+
+import operator
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from conformal_torch.labelsets.search import MEMORY_LIMIT, Listing, Row
+from conformal_torch.protocols import PValues
+
+
+class Members:
+    """The best members of each row's set, best first. They are stored compactly and unpacked one row at a time."""
+
+    counts: Tensor
+    """int64 `[B]`: how many members are listed."""
+    complete: Tensor
+    """bool `[B]`: whether those are the whole set."""
+    ranked: Tensor
+    """bool `[B]`: False where the work budget ran out. Those listed are members, but better ones may be missing."""
+    generated: Tensor
+    """int64 `[B]`: how many combinations the search scored (the paper's Card G)."""
+
+    def __init__(
+        self, listing: Listing, n_labels: int, names: list[str] | None, p_values: PValues | None, device: torch.device
+    ) -> None:
+        self._listing, self._n_labels, self._names = listing, n_labels, names
+        self._p_values, self._device = p_values, device
+        self.counts, self.complete = listing.counts.to(device), listing.complete.to(device)
+        self.ranked, self.generated = listing.ranked.to(device), listing.generated.to(device)
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[row] for row in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Members(rows={len(self)}, listed={int(self.counts.sum())}, incomplete={int((~self.complete).sum())})"
+
+    def __getitem__(self, row: int) -> Tensor:
+        """bool `[n, c]`: one line for each member of this row."""
+        count = int(self._listing.counts[self._index(row)])
+        if count * self._n_labels > MEMORY_LIMIT:
+            raise ValueError(
+                f"{count:,} members of {self._n_labels:,} labels exceed the memory limit of {MEMORY_LIMIT >> 30} GiB "
+                "as a matrix: use indices() or names(), or a lower limit"
+            )
+        starts, labels, _ = self._row(row)
+        matrix = np.zeros((count, self._n_labels), dtype=bool)
+        matrix[np.repeat(np.arange(count), np.diff(starts)), labels] = True
+        return torch.from_numpy(matrix).to(self._device)
+
+    def indices(self, row: int) -> list[list[int]]:
+        """Each member's label numbers, ascending."""
+        starts, labels, _ = self._row(row)
+        flat = labels.tolist()
+        return [flat[start:end] for start, end in pairwise(starts.tolist())]
+
+    def names(self, row: int) -> list[list[str]]:
+        """Each member's label names, in column order. Without `label_names`, a label's name is its number."""
+        name = str if self._names is None else self._names.__getitem__
+        return [[name(label) for label in member] for member in self.indices(row)]
+
+    def scores(self, row: int) -> Tensor:
+        """float64 `[n]`, ascending."""
+        return torch.from_numpy(self._listing.scores(self._index(row))).to(self._device)
+
+    def p_values(self, row: int) -> Tensor:
+        """float64 `[n]`, descending. Only for sets that a calibrated predictor made."""
+        scores = self.scores(row)
+        return calibrated(self._p_values)(scores, torch.full(scores.shape, self._index(row)))
+
+    def _row(self, row: int) -> Row:
+        return self._listing.row(self._index(row))
+
+    def _index(self, row: int) -> int:
+        if not -len(self) <= operator.index(row) < len(self):
+            raise IndexError(f"row {row} is out of range for {len(self)} rows")
+        return operator.index(row) % len(self)
+
+
+def calibrated(p_values: PValues | None) -> PValues:
+    """`p_values`, or an error that says where to get some."""
+    if p_values is None:
+        raise ValueError("p-values need a calibration: get these sets from predictor.predict, not from score.region")
+    return p_values

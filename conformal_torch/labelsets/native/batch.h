@@ -1,0 +1,147 @@
+// Runs each search over a batch of NumPy rows, on several threads and without the GIL.
+#pragma once
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <map>
+
+#include "lister.h"
+#include "minima.h"
+#include "python.h"
+#include "sizer.h"
+
+namespace conformal {
+
+class Batch {
+ public:
+  using Values = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+  Batch(const Interactions& mu, Values values, In<Cost, 1> floors, bool probabilities, double power, int threads)
+      : mu_(mu), values_(values), floors_(floors), rows_(values.shape(0)), labels_(mu.labels()), threads_(threads) {
+    require(values.shape(1) == labels_ && floors.size() == rows_, "values and floors do not fit the interactions");
+    if (values.dtype() == nb::dtype<float>()) outputs_.floats = static_cast<const float*>(values.data());
+    if (values.dtype() == nb::dtype<double>()) outputs_.doubles = static_cast<const double*>(values.data());
+    if (values.dtype() == nb::dtype<Cost>()) outputs_.gains = static_cast<const Cost*>(values.data());
+    require(rows_ == 0 || outputs_.floats || outputs_.doubles || outputs_.gains, "values have the wrong dtype");
+    outputs_.floors = floors.data();
+    outputs_.loss = {probabilities, power};
+  }
+
+  Result<double> score(In<bool, 2> target) const {
+    require(target.shape(0) == rows_ && target.shape(1) == labels_, "target does not fit the outputs");
+    auto scores = new_result<double>({rows_});
+    // Starting a thread costs as much as scoring this many labels.
+    const auto threads = static_cast<int>(std::min<size_t>(threads_, 1 + rows_ * labels_ / 50'000));
+    for_each_row<Combination>(threads, kMaxCost, [&](int64_t row, RowCosts& costs, Combination& scratch, Budget&) {
+      scores.data()[row] = to_score(costs.score(target.data() + row * labels_, scratch));
+    });
+    return scores;
+  }
+
+  nb::tuple count(In<double, 1> thresholds, int64_t limit, int64_t steps) const {
+    const double* threshold = one_a_row(thresholds);
+    auto counts = new_result<int64_t>({rows_});
+    auto complete = new_result<bool>({rows_});
+    for_each_row<Sizer>(threads_, steps, [&](int64_t row, RowCosts& costs, Sizer& sizer, Budget& budget) {
+      std::tie(counts.data()[row], complete.data()[row]) =
+          sizer.count(costs, to_threshold(threshold[row]), limit, budget);
+    });
+    return nb::make_tuple(counts, complete);
+  }
+
+  nb::tuple size(In<double, 1> thresholds, int64_t steps) const {
+    const double* threshold = one_a_row(thresholds);
+    auto values = new_result<double>({rows_}), errors = new_result<double>({rows_});
+    auto exact = new_result<bool>({rows_});
+    for_each_row<Sizer>(threads_, steps, [&](int64_t row, RowCosts& costs, Sizer& sizer, Budget& budget) {
+      const LogSize size = sizer.log_size(costs, to_threshold(threshold[row]), budget);
+      values.data()[row] = size.value, exact.data()[row] = size.exact, errors.data()[row] = size.standard_error;
+    });
+    return nb::make_tuple(values, exact, errors);
+  }
+
+  nb::tuple minima(std::optional<In<double, 1>> thresholds, std::optional<In<int64_t, 1>> required,
+                   int64_t steps) const {
+    const double* threshold = thresholds ? one_a_row(*thresholds) : nullptr;
+    const int64_t* label = required ? one_a_row(*required) : nullptr;
+    auto on = new_result<double>({rows_, labels_}), off = new_result<double>({rows_, labels_});
+    auto complete = new_result<bool>({rows_});
+    for_each_row<Minima>(threads_, steps, [&](int64_t row, RowCosts& costs, Minima& minima, Budget& budget) {
+      require(!label || static_cast<size_t>(label[row]) < labels_, "a required label is out of range");
+      if (label) costs.require(static_cast<Label>(label[row]));
+      const auto up_to = threshold ? std::optional(to_threshold(threshold[row])) : std::nullopt;
+      complete.data()[row] = minima.run(costs, up_to, budget, on.data() + row * labels_, off.data() + row * labels_);
+    });
+    return nb::make_tuple(on, off, complete);
+  }
+
+  // Each thread's records go to Python as they lie, in a block of their own.
+  nb::tuple members(In<double, 1> thresholds, size_t limit, const std::string& name, int64_t steps) const {
+    static const std::map<std::string, Algorithm> algorithms{{"auto", Algorithm::kAuto},
+                                                             {"ecp", Algorithm::kEcp},
+                                                             {"caecp", Algorithm::kCaecp},
+                                                             {"pbecp", Algorithm::kPbecp}};
+    const Algorithm algorithm = algorithms.at(name);
+    const double* threshold = one_a_row(thresholds);
+    auto places = new_result<int64_t>({rows_, 4}), generated = new_result<int64_t>({rows_});
+    auto complete = new_result<bool>({rows_}), ranked = new_result<bool>({rows_});
+    std::vector<Buffer<Record>> blocks(std::clamp<size_t>(rows_, 1, std::max(threads_, 1)));
+    std::atomic<int64_t> blocks_taken{0};
+    share_rows_without_gil(rows_, threads_, [&](Worker& worker) {
+      Lister lister(mu_, outputs_);
+      Buffer<Record> records;
+      const int64_t block = blocks_taken++;
+      for (int64_t row; worker.next(row);) {
+        Budget budget(steps, worker);
+        const int64_t first = records.size();
+        const Listed listed = lister.run(row, to_threshold(threshold[row]), limit, algorithm, budget, records);
+        const int64_t place[] = {block, first, static_cast<int64_t>(listed.members),
+                                 static_cast<int64_t>(listed.stems)};
+        std::ranges::copy(place, places.data() + 4 * row);
+        complete.data()[row] = listed.complete, ranked.data()[row] = listed.ranked;
+        generated.data()[row] = listed.generated;
+      }
+      records.shrink_to_fit();
+      blocks[block] = std::move(records);
+    });
+    nb::list handed;
+    for (Buffer<Record>& block : blocks) handed.append(hand_over<int64_t>(std::move(block), {block.size(), 2}));
+    return nb::make_tuple(handed, places, complete, ranked, generated);
+  }
+
+ private:
+  static void require(bool condition, const char* problem) {
+    if (!condition) throw std::invalid_argument(problem);
+  }
+
+  template <class T>
+  const T* one_a_row(const In<T, 1>& values) const {
+    require(values.size() == rows_, "expected one value for each row");
+    return values.data();
+  }
+
+  // Each thread has one `Tool`, whose scratch space serves all its rows.
+  template <class Tool, class Work>
+  void for_each_row(int threads, int64_t steps, Work work) const {
+    share_rows_without_gil(rows_, threads, [&](Worker& worker) {
+      Tool tool(mu_);
+      RowCosts costs;
+      for (int64_t row; worker.next(row);) {
+        Budget budget(steps, worker);
+        outputs_.load(row, mu_, costs);
+        work(row, costs, tool, budget);
+      }
+    });
+  }
+
+  const Interactions& mu_;
+  Values values_;
+  In<Cost, 1> floors_;
+  Outputs outputs_;
+  size_t rows_, labels_;
+  int threads_;
+};
+
+}  // namespace conformal

@@ -1,0 +1,182 @@
+// Keeps the best members that a search offers, in 16 bytes each however many labels there are.
+#pragma once
+
+#include <span>
+#include <stdexcept>
+#include <vector>
+
+#include "walk.h"
+
+namespace conformal {
+
+// A combination: that of its `stem`, with one label switched. Stems are records too, and come before their children.
+struct Record {
+  Cost cost;
+  int32_t stem;
+  Label label;
+};
+
+inline constexpr int32_t kNoStem = -1;
+
+// Appends the ascending labels of a record.
+inline void append_labels(Record record, const Record* stems, std::vector<Label>& labels) {
+  const size_t first = labels.size();
+  for (;; record = stems[record.stem]) {
+    if (record.label != kNoLabel) labels.push_back(record.label);
+    if (record.stem == kNoStem) break;
+  }
+  std::sort(labels.begin() + first, labels.end());
+  size_t kept = first;
+  for (size_t next = first; next < labels.size(); ++next) {
+    const bool switched_twice = next + 1 < labels.size() && labels[next] == labels[next + 1];
+    if (switched_twice) {
+      ++next;
+    } else {
+      labels[kept++] = labels[next];
+    }
+  }
+  labels.resize(kept);
+}
+
+// How many labels `append_labels` handles for all these members.
+inline size_t labels_at_most(std::span<const Record> members, std::span<const Record> stems) {
+  std::vector<size_t> depths;
+  const auto depth = [&](const Record& record) { return 1 + (record.stem == kNoStem ? 0 : depths.at(record.stem)); };
+  for (const Record& stem : stems) depths.push_back(depth(stem));
+  size_t total = 0;
+  for (const Record& member : members) total += depth(member);
+  return total;
+}
+
+class Collector {
+ public:
+  // Falls once `keep` members are known: only a strictly better one is then worth finding, so ties end a search.
+  Cost threshold = 0;
+
+  // `enough`: a score so low that the search may stop once the members kept reach it.
+  void reset(size_t keep, Cost enough = kBelowEverything) {
+    keep_ = trim_at_ = keep;
+    enough_ = enough;
+    members_.clear(), stems_.clear();
+    stems_in_use_ = 0;
+  }
+
+  // Starts a pass that takes the scores in (above, up_to], beside the members of earlier passes.
+  void open(Cost above, Cost up_to) {
+    above_ = above, threshold = up_to;
+    current_ = kNoStem;
+    stems_.set_size(stems_in_use_);
+  }
+
+  void enter(Label label) {
+    if (stems_.size() >= kMaxStems) throw std::invalid_argument("one row's members exceed the memory limit of 2 GiB");
+    stems_.push_back({0, current_, label});
+    current_ = static_cast<int32_t>(stems_.size() - 1);
+  }
+
+  void leave() {
+    current_ = stems_[current_].stem;
+    stems_.set_size(std::max(stems_in_use_, static_cast<size_t>(current_ + 1)));
+  }
+
+  void offer(Label label, Cost score) {
+    *members_.spare(1) = {score, current_, label};
+    accept(above_ < score && score <= threshold);
+  }
+
+  void offer(const Extensions& extensions) {
+    Record* out = members_.spare(extensions.candidates.size());
+    const Cost above = above_, up_to = threshold, base = extensions.score;
+    const int32_t stem = current_;
+    size_t taken = 0;
+    for (const Candidate& candidate : extensions.candidates) {
+      const Cost score = base + candidate.cost;
+      out[taken] = {score, stem, extensions.label_of_rank[candidate.rank]};
+      taken += (above < score) & (score <= up_to);
+    }
+    accept(taken);
+  }
+
+  // One whole combination, between passes.
+  void offer(std::span<const Label> labels, Cost score) {
+    open(kBelowEverything, score);
+    for (Label label : labels) enter(label);
+    offer(kNoLabel, score);
+  }
+
+  size_t size() const { return members_.size(); }
+  bool full() const { return members_.size() >= keep_; }
+
+  Cost worst_score() const { return std::ranges::max(members_, {}, &Record::cost).cost; }
+
+  // Of a collector that keeps one.
+  Cost best_score() const { return members_[0].cost; }
+  void best_labels(std::vector<Label>& labels) const {
+    labels.clear();
+    append_labels(members_[0], stems_.begin(), labels);
+  }
+
+  // Appends the `limit` best members in order, then their stems. Returns the two counts.
+  std::pair<size_t, size_t> write(size_t limit, Buffer<Record>& out) {
+    const bool dropping = full() || members_.size() > limit;
+    const size_t found = members_.size(), count = std::min(limit, found);
+    Record* scratch = members_.spare(found);
+    sort_by_cost(members_.begin(), found, scratch);
+    members_.set_size(count);
+    stems_.set_size(stems_in_use_);
+    if (dropping) drop_unused_stems();
+    Record* place = out.spare(count + stems_.size());
+    std::ranges::copy(stems_, std::ranges::copy(members_, place).out);
+    out.set_size(out.size() + count + stems_.size());
+    return {count, stems_.size()};
+  }
+
+ private:
+  static constexpr size_t kMaxStems = 1 << 27;
+
+  void accept(size_t taken) {
+    stems_in_use_ = taken ? stems_.size() : stems_in_use_;
+    members_.set_size(members_.size() + taken);
+    if (members_.size() >= trim_at_) [[unlikely]] {
+      trim();
+    }
+  }
+
+  void trim() {
+    std::ranges::nth_element(members_, members_.begin() + keep_ - 1, {}, &Record::cost);
+    members_.set_size(keep_);
+    const Cost worst = members_[keep_ - 1].cost;
+    threshold = worst <= enough_ ? kBelowEverything : worst - 1;
+    trim_at_ = keep_ + 1 + keep_ / 2;
+  }
+
+  void drop_unused_stems() {
+    constexpr int32_t kUsed = 0;
+    renumbered_.assign(stems_.size(), kNoStem);
+    for (const Record& member : members_) {
+      for (int32_t stem = member.stem; stem != kNoStem && renumbered_[stem] != kUsed; stem = stems_[stem].stem) {
+        renumbered_[stem] = kUsed;
+      }
+    }
+    const auto renumber = [&](Record& record) {
+      record.stem = record.stem == kNoStem ? kNoStem : renumbered_[record.stem];
+    };
+    int32_t kept = 0;
+    for (size_t stem = 0; stem < stems_.size(); ++stem) {
+      if (renumbered_[stem] != kUsed) continue;
+      renumber(stems_[stem]);
+      stems_[kept] = stems_[stem];
+      renumbered_[stem] = kept++;
+    }
+    stems_.set_size(kept);
+    std::ranges::for_each(members_, renumber);
+  }
+
+  size_t keep_ = 1, trim_at_ = 1, stems_in_use_ = 0;
+  Cost above_ = 0, enough_ = 0;
+  int32_t current_ = kNoStem;
+  Buffer<Record> members_, stems_;
+  std::vector<int32_t> renumbered_;
+};
+
+}  // namespace conformal

@@ -1,0 +1,147 @@
+// Turns one row of a model's outputs into whole-number costs. Scoring and every search start from these.
+#pragma once
+
+#include <cmath>
+#include <vector>
+
+#include "elementary.h"
+#include "interactions.h"
+
+namespace conformal {
+
+// How the error |output - y| becomes a cost: to this power, or by the log loss for a power of 0.
+struct Loss {
+  bool probabilities;
+  double power;
+};
+
+// A combination scores floor + the sum of cost_on(gain) or cost_off(gain) over the labels + its interactions.
+struct RowCosts {
+  // The score with every label in its cheaper state and no pair counted: a lower bound.
+  Cost floor = 0;
+  // What each label costs on, less what it costs off. It includes mu's diagonal unless `load` was told not to.
+  std::vector<Cost> gains;
+
+  Label labels() const { return static_cast<Label>(gains.size()); }
+
+  // From then on, the combinations without `label` are out of reach.
+  void require(Label label) {
+    floor = std::min(floor + cost_on(gains[label]), kMaxCost);
+    gains[label] = -kMaxCost;
+  }
+
+  Cost score(const bool* target, Combination& scratch) const {
+    Cost total = floor;
+    scratch.clear();
+    for (Label label = 0; label < labels(); ++label) {
+      total = capped_sum(total, target[label] ? cost_on(gains[label]) : cost_off(gains[label]));
+      if (target[label]) {
+        total = capped_sum(total, scratch.interactions(label));
+        scratch.add(label);
+      }
+    }
+    return std::min(total, kMaxCost);
+  }
+};
+
+namespace detail {
+
+// For 0 <= cost.
+inline Cost to_units(double cost) {
+  const double units = cost * (1 / kUnit) + 0.5;
+  return static_cast<Cost>(units < 0x1p60 ? units : 0x1p60);
+}
+
+// `costs` maps an output to the costs of its likelier and its less likely state.
+template <class Real, class Costs>
+Cost fill_gains(const Real* outputs, Label labels, double middle, Cost* gains, Costs costs) {
+  Cost floor = 0;  // No overflow: the likelier state costs at most 1.
+  for (Label label = 0; label < labels; ++label) {
+    const double output = outputs[label];
+    const auto [likely, unlikely] = costs(output);
+    const Cost cheap = to_units(likely), extra = std::max<Cost>(to_units(unlikely) - cheap, 0);
+    gains[label] = output > middle ? -extra : extra;
+    floor += cheap;
+  }
+  return floor;
+}
+
+struct Two {
+  double likely, unlikely;
+};
+
+template <class Real, class Phi>
+Cost fill_gains_by_error(const Real* outputs, Label labels, bool probabilities, Cost* gains, Phi phi) {
+  if (probabilities) {
+    return fill_gains(outputs, labels, 0.5, gains, [=](double p) {
+      const double small = p < 0.5 ? p : 1 - p, large = p < 0.5 ? 1 - p : p;
+      return Two{phi(small, large), phi(large, small)};
+    });
+  }
+  return fill_gains(outputs, labels, 0, gains, [=](double logit) {
+    const double odds = exp_negative(-std::abs(logit)), large = 1 / (1 + odds), small = odds * large;
+    return Two{phi(small, large), phi(large, small)};
+  });
+}
+
+}  // namespace detail
+
+// Fills `gains` without mu's diagonal, and returns the floor.
+template <class Real>
+CONFORMAL_VECTORISED Cost gains_of_outputs(const Real* outputs, Label labels, Loss loss, Cost* gains) {
+  if (loss.power == 0 && !loss.probabilities) {
+    // Softplus, because the sigmoid of a large logit is exactly 1.
+    return detail::fill_gains(outputs, labels, 0, gains, [](double logit) {
+      const double likely = log_one_plus(exp_negative(-std::abs(logit)));
+      return detail::Two{likely, likely + std::abs(logit)};
+    });
+  }
+  // Each phi gets the error and 1 - error, both at full precision.
+  const auto with = [&](auto phi) {
+    return detail::fill_gains_by_error(outputs, labels, loss.probabilities, gains, phi);
+  };
+  if (loss.power == 0) return with([](double, double rest) { return -log_positive(rest); });
+  if (loss.power == 1) return with([](double error, double) { return error; });
+  if (loss.power == 2) return with([](double error, double) { return error * error; });
+  return with([power = loss.power](double error, double) {
+    const double cost = exp_negative(power * log_positive(error));
+    return error > 0 ? cost : 0;
+  });
+}
+
+// Moves mu's diagonal into the gains, and returns how far that lifts the floor.
+CONFORMAL_VECTORISED inline Cost add_diagonal(const Cost* diagonal, Label labels, Cost* gains) {
+  // Summed in two halves, which cannot overflow and still vectorises.
+  Cost high = 0, low = 0;
+  for (Label label = 0; label < labels; ++label) {
+    const Cost lift = std::min(diagonal[label], cost_off(gains[label]));
+    high += lift >> 30, low += lift & ((1 << 30) - 1);
+    gains[label] += diagonal[label];
+  }
+  return capped_sum(capped_product(1 << 30, high), low);
+}
+
+// One batch of rows: outputs as floats or doubles, or gains that are already whole numbers.
+struct Outputs {
+  const float* floats = nullptr;
+  const double* doubles = nullptr;
+  const Cost* gains = nullptr;
+  const Cost* floors = nullptr;
+  Loss loss{};
+
+  void load(int64_t row, const Interactions& mu, RowCosts& costs, bool with_diagonal = true) const {
+    const Label labels = mu.labels();
+    costs.gains.resize(labels);
+    Cost* out = costs.gains.data();
+    if (floats) costs.floor = gains_of_outputs(floats + row * labels, labels, loss, out);
+    if (doubles) costs.floor = gains_of_outputs(doubles + row * labels, labels, loss, out);
+    if (gains) {
+      const auto capped = [](Cost cost) { return std::clamp(cost, -kMaxCost, kMaxCost); };
+      std::transform(gains + row * labels, gains + (row + 1) * labels, out, capped);
+      costs.floor = capped(floors[row]);
+    }
+    if (with_diagonal) costs.floor = std::min(costs.floor + add_diagonal(mu.diagonal.data(), labels, out), kMaxCost);
+  }
+};
+
+}  // namespace conformal

@@ -1,0 +1,104 @@
+// The size of a set: counted where that is cheap, else estimated from independent Monte Carlo runs.
+#pragma once
+
+#include <limits>
+#include <vector>
+
+#include "particles.h"
+#include "walk.h"
+
+namespace conformal {
+
+struct LogSize {
+  double value;
+  bool exact;
+  double standard_error;
+};
+
+class Sizer {
+ public:
+  explicit Sizer(const Interactions& mu) : root_(mu), walk_(mu), tilt_(mu) {}
+
+  // Up to `limit`; the count is complete if the second value is true.
+  std::pair<int64_t, bool> count(const RowCosts& costs, Cost threshold, int64_t limit, Budget& budget) {
+    if (threshold == kMaxCost) {
+      const bool fits = costs.labels() < 62 && int64_t{1} << costs.labels() <= limit;
+      return {fits ? int64_t{1} << costs.labels() : limit, fits};
+    }
+    Counter counter{threshold, limit};
+    root_.reset(costs, threshold, budget);
+    const bool finished = walk_.run(root_, counter, budget);
+    return {std::min(counter.count, limit), finished && counter.count <= limit};
+  }
+
+  // `budget` is for counting. An estimate then takes time in proportion to the affordable labels and their pairs.
+  LogSize log_size(const RowCosts& costs, Cost threshold, Budget& budget) {
+    if (threshold == kMaxCost) return {costs.labels() * kLn2, true, 0};
+    const auto [counted, complete] = count(costs, threshold, kMaxCost, budget);
+    const double at_least = std::log(static_cast<double>(counted));
+    if (complete) return {at_least, true, 0};
+
+    Budget unlimited = budget.another(kMaxCost);
+    seed_ = static_cast<uint64_t>(threshold) * 0x2545f4914f6cdd1d + static_cast<uint64_t>(costs.floor);
+    tilt_.reset(root_, threshold, unlimited);
+    correct_tilt(unlimited);
+    const int64_t steps_per_run = int64_t{Particles::kCount} * tilt_.size() + 4 * tilt_.links() + 1;
+    const auto runs = std::clamp<int64_t>(kStepsPerRound / steps_per_run, kFewestRuns, kMostRuns);
+    runs_.clear();
+    LogSize estimate{};
+    for (int round = 0; round < kRounds; ++round) {
+      for (int64_t run = 0; run < runs; ++run) runs_.push_back(run_once(unlimited).log_size);
+      estimate = combine_runs();
+      if (estimate.standard_error <= kWantedError) break;
+    }
+    estimate.value = std::max(at_least, std::min(estimate.value, tilt_.size() * kLn2));
+    return estimate;
+  }
+
+ private:
+  static constexpr int64_t kStepsPerRound = 600'000, kFewestRuns = 8, kMostRuns = 32;
+  static constexpr int kRounds = 3, kCorrections = 5;
+  static constexpr double kWantedError = 0.06;
+
+  Particles::Run run_once(Budget& budget) {
+    seed_ = seed_ * 0x5851f42d4c957f2d + 1;
+    return particles_.run(tilt_, seed_, budget);
+  }
+
+  // The mean-field model can be off, so trial runs move lambda until the slack is a typical excess.
+  void correct_tilt(Budget& budget) {
+    particles_.prepare(tilt_);
+    for (int correction = 0; correction < kCorrections; ++correction) {
+      const Particles::Run trial = run_once(budget);
+      const double miss = trial.mean - tilt_.slack, spread = std::sqrt(trial.variance);
+      const bool most_are_members = miss < 0 && tilt_.lambda * (spread - miss) < 1;
+      if (std::abs(miss) <= spread / 2 || most_are_members) return;
+      const double newton = tilt_.lambda + miss / (trial.variance + 1);
+      tilt_.set_lambda(std::clamp(newton, tilt_.lambda / 2, tilt_.lambda * 2), budget);
+      particles_.prepare(tilt_);
+    }
+  }
+
+  LogSize combine_runs() const {
+    const double largest = std::ranges::max(runs_), count = static_cast<double>(runs_.size());
+    if (largest == -INFINITY) return {-INFINITY, false, INFINITY};
+    double sum = 0, squares = 0, second = -INFINITY;
+    for (double run : runs_) {
+      const double size = std::exp(run - largest);
+      sum += size, squares += size * size;
+      if (run < largest) second = std::max(second, run);
+    }
+    const double error = std::sqrt(std::max(0.0, count * squares / (sum * sum) - 1) / (count - 1));
+    // That error cannot exceed 1. Where one run outweighs all others, its lead says more.
+    return {largest + std::log(sum / count), false, sum < 2 ? std::max(error, largest - second) : error};
+  }
+
+  Root root_;
+  Walk walk_;
+  Tilt tilt_;
+  Particles particles_;
+  std::vector<double> runs_;
+  uint64_t seed_ = 0;
+};
+
+}  // namespace conformal

@@ -1,0 +1,130 @@
+// The distribution that size estimates sample from: a combination has weight exp(-lambda * excess), where its excess
+// is its score above the root's bound. A mean-field model says roughly which lambda makes the slack a typical excess.
+#pragma once
+
+#include <cmath>
+#include <span>
+#include <vector>
+
+#include "root.h"
+
+namespace conformal {
+
+// A root's candidates, cheapest first, in doubles. These hold whole costs exactly up to a score of 131,072.
+class Tilt {
+ public:
+  // A listed pair: its cost less `rest`.
+  struct Link {
+    int32_t other;
+    double change;
+  };
+
+  double slack = 0, rest = 0, lambda = 0;
+  std::vector<double> costs, size_costs;
+  // What a unit of cost between an earlier label and this one is expected to take from the log of the weights to come.
+  std::vector<double> influence;
+  // The sum of those over a label's pairs with the later ones.
+  std::vector<double> outlook;
+
+  explicit Tilt(const Interactions& mu) : mu_(mu) {}
+
+  int32_t size() const { return static_cast<int32_t>(costs.size()); }
+  int64_t links() const { return std::ssize(links_); }
+  std::span<const Link> earlier(int32_t j) const { return {links_.data() + starts_[j], links_.data() + middles_[j]}; }
+  std::span<const Link> later(int32_t j) const { return {links_.data() + middles_[j], links_.data() + starts_[j + 1]}; }
+
+  void reset(Root& root, Cost threshold, Budget& budget) {
+    std::ranges::sort(root.candidates, {}, [](const Candidate& each) { return std::pair(each.cost, each.column); });
+    slack = static_cast<double>(threshold - root.bound);
+    // All costs beyond the slack mean the same, and large ones would round the others away.
+    const auto capped = [&](Cost cost) { return std::min(static_cast<double>(cost), 2 * slack + 1); };
+    rest = capped(mu_.rest);
+    place_.assign(mu_.labels(), -1);
+    costs.clear(), size_costs.clear(), links_.clear(), middles_.clear(), typical_.clear(), starts_.assign(1, 0);
+    for (const Candidate& candidate : root.candidates) {
+      place_[candidate.column] = size();
+      costs.push_back(static_cast<double>(candidate.cost));
+    }
+    for (size_t on = root.on.size(); size_costs.empty() || on < mu_.size_costs.size(); ++on) {
+      size_costs.push_back(capped(mu_.size_cost(on) - mu_.size_cost(root.on.size())));
+    }
+    for (int32_t j = 0; j < size(); ++j) {
+      const Label label = root.candidates[j].column;
+      mu_.for_each_listed(label, [&](Label other, Cost cost) {
+        if (place_[other] >= 0 && capped(cost) != rest) links_.push_back({place_[other], capped(cost) - rest});
+      });
+      const auto first = links_.begin() + starts_.back();
+      double sum = rest * (size() - 1 - (links_.end() - first)), squares = rest * sum;
+      for (auto link = first; link != links_.end(); ++link) {
+        sum += rest + link->change, squares += (rest + link->change) * (rest + link->change);
+      }
+      typical_.push_back(sum > 0 ? squares / sum : 0);
+      const auto middle = std::partition(first, links_.end(), [&](const Link& link) { return link.other < j; });
+      middles_.push_back(middle - links_.begin()), starts_.push_back(links());
+      budget.spend(mu_.degree(label));
+    }
+    for (auto* each : {&chance_, &beside_conflict_, &influence, &outlook}) each->assign(size(), 0);
+
+    // The log of the size is at least lambda times the slack above the best score, which bounds lambda.
+    double low = std::log(0.01 / (slack + 1)), high = std::log(100.0 * (size() + 1) / (slack + 1));
+    for (int halving = 0; halving < kHalvings; ++halving) {
+      lambda = std::exp((low + high) / 2);
+      sweep(budget);
+      (sweep(budget) > slack ? low : high) = (low + high) / 2;
+    }
+    set_lambda(std::exp((low + high) / 2), budget);
+  }
+
+  void set_lambda(double value, Budget& budget) {
+    lambda = value;
+    for (int round = 0; round < kSweeps; ++round) sweep(budget);
+    double total_later = 0;
+    for (int32_t j = size() - 1; j >= 0; --j) {
+      outlook[j] = rest * total_later;
+      for (const Link& link : later(j)) outlook[j] += link.change * influence[link.other];
+      total_later += influence[j];
+    }
+  }
+
+  double size_cost(double on) const {
+    return size_costs[static_cast<size_t>(std::clamp<double>(on, 0, size_costs.size() - 1))];
+  }
+
+ private:
+  static constexpr int kHalvings = 13, kSweeps = 3;
+
+  // Updates each label's chance of being on, given the others', and returns the expected excess.
+  double sweep(Budget& budget) {
+    double all_influence = 0, all_beside = 0, on = 0, excess = 0;
+    for (int32_t j = 0; j < size(); ++j)
+      all_influence += influence[j], all_beside += beside_conflict_[j], on += chance_[j];
+    for (int32_t j = 0; j < size(); ++j) {
+      all_influence -= influence[j], all_beside -= beside_conflict_[j], on -= chance_[j];
+      double pressure = rest * all_influence, pairs = rest * all_beside;
+      for (int64_t k = starts_[j]; k < starts_[j + 1]; ++k) {
+        pressure += links_[k].change * influence[links_[k].other];
+        pairs += links_[k].change * beside_conflict_[links_[k].other];
+      }
+      const double whole = std::floor(on), sized = std::lerp(size_cost(whole), size_cost(whole + 1), on - whole);
+      const double p = 1 / (1 + std::exp(std::clamp(lambda * (costs[j] + sized) + pressure, -30.0, 700.0)));
+      const double spared = typical_[j] > 0 ? std::exp(-lambda * typical_[j]) : 1, remaining = 1 - p + p * spared;
+      chance_[j] = p;
+      influence[j] = typical_[j] > 0 ? -std::log(remaining) / typical_[j] : 0;
+      beside_conflict_[j] = p * spared / remaining;
+      all_influence += influence[j], all_beside += beside_conflict_[j], on += p;
+      excess += p * (std::max(costs[j], 0.0) + (pairs + sized) / 2) + (1 - p) * std::max(-costs[j], 0.0);
+      budget.spend(1 + starts_[j + 1] - starts_[j]);
+    }
+    return excess;
+  }
+
+  const Interactions& mu_;
+  std::vector<int32_t> place_;
+  std::vector<Link> links_;
+  std::vector<int64_t> starts_, middles_;
+  std::vector<double> typical_;          // The usual cost of a label's costly pairs.
+  std::vector<double> chance_;           // That a label is on.
+  std::vector<double> beside_conflict_;  // The same, given that a label in conflict with it is on.
+};
+
+}  // namespace conformal

@@ -1,0 +1,61 @@
+"""What all scores of label combinations share."""
+
+import math
+from abc import abstractmethod
+
+import torch
+from torch import Tensor
+
+from conformal_torch.inputs import Array, as_tensor, row_thresholds
+from conformal_torch.labelsets.checks import checked_outputs, checked_target
+from conformal_torch.labelsets.search import Search
+from conformal_torch.labelsets.sets import LabelSets
+from conformal_torch.protocols import Score
+
+
+class LabelScore(Score):
+    """A score of whole label combinations. A subclass supplies `n_labels`, `_fit` and `_search`."""
+
+    inputs: str = "logits"
+    """What `preds` are: `"logits"` or `"probabilities"`."""
+    label_names: list[str] | None = None
+    """One name for each column, in order."""
+
+    @property
+    @abstractmethod
+    def n_labels(self) -> int | None:
+        """The number of labels; None before `fit`."""
+
+    @abstractmethod
+    def _search(self, outputs: Tensor) -> Search:
+        """The search over checked outputs: contiguous float32 or float64 `[B, c]` on the CPU, which it may keep."""
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.n_labels is not None
+
+    def score(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
+        """float64 `[B]`, from outputs `[B, c]` and 0/1 labels `[B, c]`, dense or sparse."""
+        preds = as_tensor(preds, "preds")
+        search = self._search(self._outputs(preds, copy=False))
+        scores = search.score(checked_target(target, len(search), search.n_labels), torch.get_num_threads())
+        return scores.to(preds.device)
+
+    def region(self, preds: Array, threshold: float | Array, *, features: Array | None = None) -> LabelSets:
+        """Each row's label combinations that score at most `threshold` (one number, or `[B]`)."""
+        preds = as_tensor(preds, "preds")
+        # Copied, because the search runs later, when the caller may have reused its buffer.
+        search = self._search(self._outputs(preds, copy=True))
+        return LabelSets(search, row_thresholds(threshold, len(search), preds.device), self.label_names)
+
+    def lowest(self, preds: Array, *, features: Array | None = None) -> Tensor:
+        """float64 `[B]`: the score of each row's best combination, or of the best one found within the work budget."""
+        sets = self.region(preds, math.inf)
+        best = sets.members(limit=1)._listing
+        scores = [best.scores(index)[0] for index in range(len(sets))]
+        return torch.tensor(scores, dtype=torch.float64, device=sets.threshold.device)
+
+    def _outputs(self, preds: Tensor, *, copy: bool) -> Tensor:
+        if self.n_labels is None:
+            raise ValueError(f"the {type(self).__name__} is not fitted: call fit(target=...) first")
+        return checked_outputs(preds, self.n_labels, self.inputs, copy=copy)

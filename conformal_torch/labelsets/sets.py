@@ -1,0 +1,187 @@
+"""The region of a multi-label classifier: for each row, a set of whole label combinations."""
+
+from functools import partial
+from numbers import Integral
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from conformal_torch.inputs import Array
+from conformal_torch.labelsets.checks import checked_target
+from conformal_torch.labelsets.explanation import Explanation, explain
+from conformal_torch.labelsets.members import Members, calibrated
+from conformal_torch.labelsets.search import MEMORY_LIMIT, Count, Effort, Search
+from conformal_torch.protocols import PValues, Region, Size
+
+_ALGORITHMS = ("auto", "ecp", "caecp", "pbecp")
+_MAX_MEMBERS = MEMORY_LIMIT // 32  # A member takes 16 bytes, and about as much again for the labels that it shares.
+_LARGEST = 2**60
+
+# Default budgets for one row. A step takes a few nanoseconds.
+_SEARCH_STEPS = 30_000_000
+_STEPS_TO_COUNT_BEFORE_ESTIMATING = 600_000
+_STEPS_PER_MEMBER = 100
+_STEPS_PER_LABEL = 200
+_PAPER_FACTOR = 50  # The paper's algorithms score every child of a node.
+
+
+class LabelBounds(NamedTuple):
+    """What all members of each row's set have in common."""
+
+    certain: Tensor
+    """bool `[B, c]`: the labels in every member. An empty set has none."""
+    possible: Tensor
+    """bool `[B, c]`: the labels in some member."""
+    complete: Tensor
+    """bool `[B]`: False where the work budget ran out. Then too few labels may be certain, and too many possible."""
+
+
+class LabelPValues(NamedTuple):
+    """For each label, the best p-value of any combination with it on, and with it off."""
+
+    on: Tensor
+    """float64 `[B, c]`: the label is possible at every α below this."""
+    off: Tensor
+    """float64 `[B, c]`: the label is in every member at this α and above."""
+    complete: Tensor
+    """bool `[B]`: False where the work budget ran out. Then p-values may be too high, which is the safe side."""
+
+
+class LabelSets(Region):
+    """For each of `B` rows, every combination of the `c` labels that scores at most the row's threshold.
+
+    Nothing is searched until a method asks. Each search takes `workers`, the number of threads (by default
+    `torch.get_num_threads()`), and `max_steps`, its work budget for one row, and says where that ran out.
+    `sets[rows]` is the sets of some rows.
+
+    >>> import conformal_torch as ct
+    >>> sets = ct.InteractionScore(mu=torch.zeros(3, 3)).region([[4.0, 0.0, -4.0]], threshold=1.0)
+    >>> sets.count().value, sets.contains([[1, 1, 0]])
+    (tensor([2]), tensor([True]))
+    >>> sets.bounds()
+    (tensor([[ True, False, False]]), tensor([[ True,  True, False]]))
+    """
+
+    def __init__(self, search: Search, threshold: Tensor, label_names: list[str] | None) -> None:
+        self._search = search
+        self.threshold = threshold
+        self.label_names = label_names
+
+    def __repr__(self) -> str:
+        return f"LabelSets(rows={len(self)}, labels={self._search.n_labels})"
+
+    def __getitem__(self, rows: int | slice | Array) -> "LabelSets":
+        index = torch.arange(len(self))[rows.cpu() if isinstance(rows, Tensor) else rows].reshape(-1)
+        sets = LabelSets(self._search.select(index), self.threshold[index], self.label_names)
+        if self._p_values is not None:
+            sets._p_values = partial(_of_selected_rows, self._p_values, index)
+        return sets
+
+    def contains(self, target: Array) -> Tensor:
+        """bool `[B]`: whether each row's set holds its 0/1 `target` `[B, c]`. Needs no search."""
+        target = checked_target(target, len(self), self._search.n_labels)
+        return self._here(self._search.score(target, torch.get_num_threads())) <= self.threshold
+
+    def count(self, limit: int = 1_000_000, *, workers: int | None = None, max_steps: int | None = None) -> Count:
+        """Counts each row's members, up to `limit`, without storing them."""
+        limit = _whole_number(limit, "limit", 0)
+        count = self._search.count(self._thresholds, limit, self._effort(workers, max_steps, _steps_for(limit)))
+        return Count(*map(self._here, count))
+
+    def members(
+        self, limit: int = 1000, algorithm: str = "auto", *, workers: int | None = None, max_steps: int | None = None
+    ) -> Members:
+        """The `limit` best members of each row, best first, at a cost that follows `limit` and not the set's size.
+
+        `algorithm` may name one of the paper's: `"ecp"`, `"caecp"` or `"pbecp"`. They find the same members, slower.
+        More than 2^26 members in all (2 GiB) are refused.
+        """
+        limit = _whole_number(limit, "limit", 0)
+        if algorithm not in _ALGORITHMS:
+            raise ValueError(f"algorithm must be one of {', '.join(map(repr, _ALGORITHMS))}, got {algorithm!r}")
+        steps = _steps_for(min(limit, _MAX_MEMBERS)) * (1 if algorithm == "auto" else _PAPER_FACTOR)
+        effort = self._effort(workers, max_steps, steps)
+        self._refuse_too_many(limit, effort)
+        listing = self._search.members(self._thresholds, min(limit, _MAX_MEMBERS), algorithm, effort)
+        return Members(listing, self._search.n_labels, self.label_names, self._p_values, self.threshold.device)
+
+    def size(self, *, workers: int | None = None, max_steps: int | None = None) -> Size:
+        """The log of each row's count: exact where counting is cheap (about 10^5 members), else an estimate.
+
+        An estimate depends on its row alone, and comes with a standard error. `max_steps` is spent on counting first.
+        """
+        size = self._search.size(self._thresholds, self._effort(workers, max_steps, _STEPS_TO_COUNT_BEFORE_ESTIMATING))
+        return Size(self._here(size.log_size), self._here(size.exact), self._here(size.standard_error))
+
+    def log_size(self, *, workers: int | None = None, max_steps: int | None = None) -> Tensor:
+        """float64 `[B]`: natural log of the count; −inf when empty. `size` says which rows are estimates."""
+        return self.size(workers=workers, max_steps=max_steps).log_size
+
+    def bounds(self, *, workers: int | None = None, max_steps: int | None = None) -> tuple[Tensor, Tensor]:
+        """bool `[B, c]` twice: the labels in every member, and in some member. `label_bounds` adds a flag a row."""
+        certain, possible, _ = self.label_bounds(workers=workers, max_steps=max_steps)
+        return certain, possible
+
+    def label_bounds(self, *, workers: int | None = None, max_steps: int | None = None) -> LabelBounds:
+        """The labels in every member and in some member, found without listing."""
+        thresholds = self._thresholds
+        on, off, complete = self._search.minima(thresholds, None, self._effort(workers, max_steps, _SEARCH_STEPS))
+        possible = on <= thresholds[:, None]
+        return LabelBounds(*map(self._here, (possible & (off > thresholds[:, None]), possible, complete)))
+
+    def label_p_values(self, *, workers: int | None = None, max_steps: int | None = None) -> LabelPValues:
+        """Each label's best p-value with it on and with it off. They do not depend on the `alpha` of these sets."""
+        p_values = calibrated(self._p_values)
+        on, off, complete = self._search.minima(None, None, self._effort(workers, max_steps, _SEARCH_STEPS))
+        rows = torch.arange(len(self))[:, None].expand_as(on)
+        return LabelPValues(*map(self._here, (p_values(on, rows), p_values(off, rows), complete)))
+
+    def explain(self, top: int = 5, *, workers: int | None = None, max_steps: int | None = None) -> list[Explanation]:
+        """A summary of each row's set for a person to read, with its `top` best combinations. `print` one."""
+        effort = self._effort(workers, max_steps, _SEARCH_STEPS)
+        size = self._search.size(self._thresholds, self._effort(workers, max_steps, _STEPS_TO_COUNT_BEFORE_ESTIMATING))
+        top = _whole_number(top, "top", 0)
+        self._refuse_too_many(top, effort)
+        return explain(self._search, self._thresholds, size, self.label_names, self._p_values, top, effort)
+
+    @property
+    def _thresholds(self) -> Tensor:
+        return self.threshold.cpu().contiguous()
+
+    def _here(self, result: Tensor) -> Tensor:
+        return result.to(self.threshold.device)
+
+    def _effort(self, workers: int | None, max_steps: int | None, default_steps: int) -> Effort:
+        workers = torch.get_num_threads() if workers is None else min(_whole_number(workers, "workers", 1), 1024)
+        if max_steps is None:
+            return Effort(workers, min(default_steps + _STEPS_PER_LABEL * self._search.n_labels, _LARGEST))
+        return Effort(workers, _whole_number(max_steps, "max_steps", 1))
+
+    def _refuse_too_many(self, limit: int, effort: Effort) -> None:
+        """A high limit is harmless when the sets are small, so count first."""
+        if limit * len(self) <= _MAX_MEMBERS:
+            return
+        total, thresholds = 0, self._thresholds
+        for rows in torch.arange(len(self)).split(max(effort.workers, _MAX_MEMBERS // limit)):
+            count = self._search.select(rows).count(thresholds[rows], min(limit, _MAX_MEMBERS + 1), effort)
+            total += int(torch.where(count.complete, count.value, min(limit, _MAX_MEMBERS + 1)).sum())
+            if total > _MAX_MEMBERS:
+                raise ValueError(
+                    f"up to {limit:,} members for each of {len(self):,} rows exceed the memory limit of "
+                    f"{MEMORY_LIMIT >> 30} GiB ({_MAX_MEMBERS:,} members): lower limit=, or take fewer rows at a time"
+                )
+
+
+def _steps_for(members: int) -> int:
+    return _SEARCH_STEPS + _STEPS_PER_MEMBER * members
+
+
+def _whole_number(value: int, name: str, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}")
+    return min(int(value), _LARGEST)
+
+
+def _of_selected_rows(p_values: PValues, selected: Tensor, scores: Tensor, rows: Tensor) -> Tensor:
+    return p_values(scores, selected[rows.cpu()])
