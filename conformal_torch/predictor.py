@@ -146,6 +146,14 @@ class Predictor(Storable, ABC):
     def _threshold_of(self, arranged: Tensor, alpha: Fraction) -> Tensor:
         """One group's threshold, given at least `_rows_needed` rows."""
 
+    def _floors(self, preds: Array, features: Array | None) -> Tensor:
+        """For `non_empty`: each row's lowest thresholds at which its region is not empty."""
+        return self.score.lowest(preds, features=features)
+
+    def _covered_non_empty(self, scores: Tensor, floors: Tensor, alpha: float, groups: Array | None) -> Tensor:
+        """`covered`, for regions made with `non_empty`, from the rows' `_floors`."""
+        return self.covered(scores.masked_fill(scores <= floors, -math.inf), alpha=alpha, groups=groups)
+
     def _rows_needed(self, alpha: Fraction) -> int:
         return rows_needed(alpha)
 
@@ -233,7 +241,7 @@ class ConformalPredictor(Predictor, kind="conformal_predictor"):
         rows = self._count_rows(preds)
         thresholds = self._thresholds(alpha, groups, rows)
         if non_empty:
-            thresholds = torch.maximum(thresholds, self.score.lowest(preds, features=features).cpu())
+            thresholds = torch.maximum(thresholds, self._floors(preds, features).cpu())
         region = self.score.region(preds, thresholds, features=features)
         region._p_values = self._ranking(groups, rows)
         return region

@@ -90,7 +90,7 @@ class RecallPredictor(Predictor, kind="recall_predictor"):
         outputs = self.score.outputs(preds, self._n_labels)
         thresholds = self._thresholds(alpha, groups, len(outputs)).to(outputs.device)
         if non_empty:
-            thresholds = torch.maximum(thresholds, self.score.costs(outputs.amax(dim=1))[0])
+            thresholds = torch.maximum(thresholds, self._floors(outputs, None))
         return self.score.boxes(outputs, thresholds[:, None])
 
     def cutoff(self, alpha: float = 0.1, *, group: str | int | None = None) -> float:
@@ -99,8 +99,7 @@ class RecallPredictor(Predictor, kind="recall_predictor"):
 
     def covered(self, scores: Tensor, *, alpha: float = 0.1, groups: Array | None = None) -> Tensor:
         """float64 `[B]`: the recall of rows with these `scores`."""
-        missed = scores > self._thresholds(alpha, groups, len(scores)).to(scores.device)[:, None]
-        return 1 - missed.sum(dim=1).double() / (scores != _PADDING).sum(dim=1).clamp(min=1)
+        return _recall(scores, self._thresholds(alpha, groups, len(scores)))
 
     def state(self) -> State:
         return {**super().state(), "n_labels": self._n_labels}
@@ -110,6 +109,12 @@ class RecallPredictor(Predictor, kind="recall_predictor"):
         predictor = cls(state["score"].inputs, state["score"].label_names)
         predictor._n_labels = state["n_labels"]
         return predictor
+
+    def _floors(self, preds: Array, features: Array | None) -> Tensor:
+        return self.score.costs(self.score.outputs(preds).amax(dim=1))[0]
+
+    def _covered_non_empty(self, scores: Tensor, floors: Tensor, alpha: float, groups: Array | None) -> Tensor:
+        return _recall(scores, self._thresholds(alpha, groups, len(scores)).maximum(floors))
 
     def _arrange(self, scores: Tensor) -> Tensor:
         if scores.ndim != 2:
@@ -130,3 +135,8 @@ class RecallPredictor(Predictor, kind="recall_predictor"):
 
         candidates = np.sort(np.concatenate([[-math.inf], *by_length.values()]))
         return torch.tensor(candidates[bisect.bisect_left(candidates, True, key=is_safe)], dtype=torch.float64)
+
+
+def _recall(scores: Tensor, thresholds: Tensor) -> Tensor:
+    missed = scores > thresholds.to(scores.device)[:, None]
+    return 1 - missed.sum(dim=1).double() / (scores != _PADDING).sum(dim=1).clamp(min=1)
