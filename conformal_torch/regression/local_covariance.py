@@ -49,7 +49,7 @@ class LocalCovariance(Covariance, kind="local_covariance"):
     _residuals: Tensor
     _overall: Tensor
 
-    def __init__(self, neighbors: float | int | Literal["auto"] = 0.05, local_weight: float | None = None) -> None:
+    def __init__(self, neighbors: int | float | Literal["auto"] = 0.05, local_weight: float | None = None) -> None:
         self.neighbors = _checked_neighbors(neighbors)
         self.local_weight = _checked_weight(_DEFAULT_WEIGHT if local_weight is None else local_weight)
         self._tunes_weight = self.neighbors == "auto" and local_weight is None

@@ -26,7 +26,7 @@ def log_unit_ball(m: int) -> float:
     return m / 2 * math.log(math.pi) - math.lgamma(m / 2 + 1)
 
 
-@dataclass(frozen=True)
+@dataclass  # Not frozen, because Lightning refuses to collect a prediction that holds a frozen dataclass.
 class Radial:
     """The score is the distance itself or, with `density`, the negative log density of a Gaussian or Student-t law."""
 
