@@ -1,0 +1,278 @@
+"""The callback itself: its arguments, and which of Lightning's hooks does what."""
+
+from collections.abc import MutableMapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule, Trainer
+
+from conformal_torch.callback.base import Callback
+from conformal_torch.callback.evaluation import Evaluation, regions
+from conformal_torch.callback.fitting import Fit, Fitter
+from conformal_torch.callback.handover import Handover
+from conformal_torch.callback.keeper import Keeper
+from conformal_torch.callback.passes import HeldOutPass, ValidationPass
+from conformal_torch.callback.ranks import Ranks, include_empty_ranks
+from conformal_torch.callback.roles import Roles, resolve_roles
+from conformal_torch.callback.rows import read_step
+from conformal_torch.callback.settings import Settings, checked_alphas, checked_rule
+from conformal_torch.errors import warn
+from conformal_torch.inputs import as_tensor
+from conformal_torch.predictor import Predictor
+from conformal_torch.protocols import Score
+
+
+class ConformalCallback(Callback):
+    """Calibrates at every validation, and logs the threshold, the coverage and the size of the regions.
+
+    `validation_step` and `test_step` return a dict with `preds` and `target` (`[B, ...]` each), and optionally
+    `features`, `groups` and `index` (an integer or a string that names each row). `trainer.test` measures with the
+    threshold frozen. `trainer.predict` adds `"conformal/region"` to a dict with `preds` from `predict_step`.
+
+    Coverage is at least 1 − α for new rows that are exchangeable with the calibration rows, if those rows played no
+    part in training or in choosing the checkpoint. `recalibrate` is the last step that makes this so.
+
+    >>> import conformal_torch as ct
+    >>> conformal = ConformalCallback(ct.InteractionScore(), alpha=0.1)  # For Trainer(callbacks=[conformal]).
+    >>> conformal.predictor.n_calibration
+    0
+
+    Args:
+        score: a score, or a predictor for another rule, such as `RecallPredictor()`. An unfitted score is copied, and
+            the copy is fitted. A calibrated predictor serves for testing and predicting as it is.
+        alpha: the share of misses allowed, or several. With several, the logged keys also come with each appended.
+        calibration_loader: the position or key of the validation loader that calibrates; by default the first that
+            has no other role.
+        evaluation_loader: the one that measures coverage and size. Without it, coverage comes from calibrating on a
+            random half of the calibration rows and testing on the other.
+        fit_loader: the one that fits the score, or `"train"`. By default an unfitted score learns from the training
+            loader, and `LearnedInteractionScore` from a random half of the calibration loader.
+        path: a calibration file, written at every calibration, and used for testing if it fits the weights.
+        name: begins the logged keys. By default `conformal`, then `conformal_2` for a Trainer's second such callback.
+        non_empty: whether a region that would be empty holds the row's best output instead.
+        allow_stale: whether to test and predict with a calibration of other weights, which has no guarantee.
+        plots: whether to send plots of coverage and size to TensorBoard.
+        size_rows: sizes are measured on a random sample of at most this many rows; 0 for none.
+        fit_rows: at most about this many training rows go through the model to fit the score.
+    """
+
+    def __init__(
+        self,
+        score: Score | Predictor,
+        alpha: float | Sequence[float] = 0.1,
+        *,
+        calibration_loader: int | str | None = None,
+        evaluation_loader: int | str | None = None,
+        fit_loader: int | str | None = None,
+        path: str | Path | None = None,
+        name: str | None = None,
+        non_empty: bool = False,
+        allow_stale: bool = False,
+        plots: bool = False,
+        size_rows: int = 4096,
+        fit_rows: int = 100_000,
+    ) -> None:
+        super().__init__()
+        if plots and find_spec("matplotlib") is None:
+            raise ValueError("plots=True needs matplotlib: pip install matplotlib")
+        rule = checked_rule(score)
+        self._settings = Settings(
+            rule=rule,
+            alphas=checked_alphas(alpha),
+            calibration_loader=calibration_loader,
+            evaluation_loader=evaluation_loader,
+            fit_loader=fit_loader,
+            non_empty=non_empty,
+            size_rows=size_rows,
+            fit_rows=fit_rows,
+        )
+        self.allow_stale = allow_stale
+        self._name, self._plots = name, plots
+        self._fitter = Fitter(rule.score, fit_loader)
+        self._keeper = Keeper(rule, None if path is None else Path(path).expanduser())
+        self._handover, self._in_child = Handover(), False
+        self._changed_loops: list[tuple[Any, type]] = []
+        self._validation: ValidationPass | None = None
+        self._test: HeldOutPass | None = None
+        self._predicting: Predictor | None = None
+
+    @property
+    def predictor(self) -> Predictor:
+        """The latest calibration, with the fingerprint of its weights. Before the first, `n_calibration` is 0."""
+        self._collect()
+        return self._settings.rule if self._keeper.current is None else self._keeper.current
+
+    def recalibrate(
+        self,
+        trainer: Trainer,
+        model: LightningModule,
+        calibration_loader: Any,
+        *,
+        fit_loader: Any = None,
+        ckpt_path: str | Path | None = "best",
+    ) -> Predictor:
+        """Loads a checkpoint into `model`, calibrates it on all of a DataLoader of untouched rows, and writes `path`.
+
+        `fit_loader` is a DataLoader of other held-out rows, to fit the score on first; the rows that chose the
+        checkpoint will do. With `ckpt_path=None` the model's present weights are calibrated.
+        """
+        if not any(callback is self for callback in getattr(trainer, "callbacks", ())):
+            raise ValueError("this callback is not one of the Trainer's: pass it in Trainer(callbacks=[...])")
+        if fit_loader is not None and fit_loader is calibration_loader:
+            raise ValueError("fit_loader and calibration_loader must have different rows")
+        limit, trainer.limit_val_batches, self._fitter.given_loader = trainer.limit_val_batches, 1.0, fit_loader
+        try:
+            trainer.validate(model, calibration_loader, ckpt_path=ckpt_path, verbose=False)
+        finally:
+            trainer.limit_val_batches, self._fitter.given_loader = limit, None
+        return self.predictor
+
+    @property
+    def state_key(self) -> str:
+        if self._name is None:
+            self._collect()
+        # A Trainer wants distinct keys before `setup` can give out names.
+        return f"ConformalCallback[{self._name or id(self)}]"
+
+    def state_dict(self) -> dict[str, Any]:
+        self._collect()
+        return self._keeper.state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._collect()
+        self._keeper.load_state(state_dict)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._in_child = hasattr(trainer.strategy.launcher, "_start_method")
+        self._adopt(self._handover.read(remove=not self._in_child))
+        siblings = [each for each in getattr(trainer, "callbacks", ()) if isinstance(each, ConformalCallback)]
+        paths = [each._keeper.path.resolve() for each in siblings if each._keeper.path is not None]
+        if len(set(paths)) < len(paths):
+            raise ValueError("two ConformalCallbacks have the same path, and would overwrite each other's calibration")
+        if self._name is None:
+            taken = {each._name for each in siblings}
+            names = ["conformal", *(f"conformal_{number + 2}" for number in range(len(taken)))]
+            self._name = next(name for name in names if name not in taken)
+        if stage == "fit":
+            self._fitter.forget_training_labels()
+        self._changed_loops = include_empty_ranks(trainer, pl_module)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        for loop, old_class in self._changed_loops:
+            loop.__class__ = old_class
+        self._changed_loops = []
+        if self._in_child and trainer.local_rank == 0:
+            self._handover.write({"name": self._name, "calibrations": self._keeper.whole_state()})
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._validation = self._test = self._predicting = None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.enable_validation:
+            warn("this training has no validation, so ConformalCallback will not calibrate until trainer.validate")
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            earlier = Fit.of(self._keeper.current)
+            self._validation = ValidationPass(trainer, self._settings, self._roles(trainer), self._fitter, earlier)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._validation is not None:
+            self._validation.add(outputs, batch, dataloader_idx)
+        elif trainer.world_size == 1 and dataloader_idx in self._roles(trainer).loaders:
+            read_step(outputs, "validation_step", torch.arange)  # The sanity check finds a wrong result early.
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        finished, self._validation = self._validation, None
+        if finished is not None and (result := finished.finish()) is not None:
+            self._keeper.keep(result[0], finished.ranks)
+            self._report(trainer, result[1])
+
+    def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._test = HeldOutPass(trainer, self._settings, lambda ranks: self._choose(pl_module, ranks))
+
+    def on_test_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._test is not None:
+            self._test.add(outputs, batch, dataloader_idx)
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        finished, self._test = self._test, None
+        by_loader = [] if finished is None else finished.finish()
+        for loader, evaluations in enumerate(by_loader):
+            self._report(trainer, evaluations, f"/dataloader_idx_{loader}" if len(by_loader) > 1 else "")
+
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._predicting is None:
+            self._predicting = self._choose(pl_module, Ranks(trainer))
+        if not isinstance(outputs, MutableMapping) or "preds" not in outputs:
+            return
+        # On the CPU, because the Trainer keeps every batch's result.
+        preds, features = as_tensor(outputs["preds"], "preds").cpu(), outputs.get("features")
+        features = None if features is None else as_tensor(features, "features").cpu()
+        for alpha in self._settings.alphas:
+            region = regions(self._predicting, preds, features, outputs.get("groups"), alpha, self._settings.non_empty)
+            outputs.update({f"{self._name}/region{suffix}": region for suffix in self._settings.suffixes(alpha)})
+
+    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._predicting is None:  # This rank had no batch, and the others wait for it.
+            self._choose(pl_module, Ranks(trainer))
+        self._predicting = None
+
+    def _roles(self, trainer: Trainer) -> Roles:
+        named = self._settings
+        return resolve_roles(
+            trainer, calibration=named.calibration_loader, evaluation=named.evaluation_loader, fit=named.fit_loader
+        )
+
+    def _choose(self, pl_module: LightningModule, ranks: Ranks) -> Predictor:
+        return self._keeper.choose(pl_module, ranks, allow_stale=self.allow_stale)
+
+    def _report(self, trainer: Trainer, evaluations: list[Evaluation], ending: str = "") -> None:
+        values = {
+            f"{self._name}/{key}{suffix}{ending}": value
+            for evaluation in evaluations
+            for key, value in evaluation.logged().items()
+            for suffix in self._settings.suffixes(evaluation.alpha)
+        }
+        # All ranks hold the same values. Their maximum is exactly that; their mean need not be.
+        trainer.lightning_module.log_dict(values, reduce_fx="max", sync_dist=True, add_dataloader_idx=False)
+        if self._plots and evaluations and trainer.is_global_zero:
+            from conformal_torch.callback.figures import log_figures  # matplotlib is optional.
+
+            prefix = f"{self._name}/test_" if trainer.testing else f"{self._name}/"
+            log_figures(trainer, evaluations[0], lambda plot: f"{prefix}{plot}{ending}")
+
+    def _collect(self) -> None:
+        if not self._in_child:
+            self._adopt(self._handover.read(remove=True))
+
+    def _adopt(self, handed: dict[str, Any] | None) -> None:
+        if handed is not None:
+            self._name = handed["name"]
+            self._keeper.load_whole_state(handed["calibrations"])

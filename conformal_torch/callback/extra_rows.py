@@ -1,0 +1,159 @@
+"""Labels and outputs of rows outside the running pass: the training loader's, or those of a loader given to fit on."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
+from typing import Any, TypeVar
+
+import torch
+from pytorch_lightning import Trainer
+from pytorch_lightning.utilities import CombinedLoader
+from pytorch_lightning.utilities.seed import isolate_rng
+from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
+from torch import Tensor
+
+from conformal_torch.callback.guest import undisturbed
+from conformal_torch.callback.ranks import Ranks
+from conformal_torch.callback.rows import Rows, read_step
+from conformal_torch.callback.shards import UnreadableError, own_batches
+
+T = TypeVar("T")
+_SHARDING_STRATEGIES = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
+
+
+@dataclass(frozen=True)
+class TargetPlace:
+    """Where in a batch the target is, so that labels can be read without running the model."""
+
+    path: tuple[Any, ...]
+    row_shape: tuple[int, ...]
+
+    @staticmethod
+    def find(batch: Any, target: Tensor) -> "TargetPlace | None":
+        """The one tensor in `batch` that equals the `target` which the step made of it; None if there is no such."""
+        paths = [
+            path
+            for path, leaf in _leaves(batch, ())
+            if leaf.shape == target.shape and torch.equal(leaf.to_dense().cpu().double(), target.cpu().double())
+        ]
+        return TargetPlace(paths[0], tuple(target.shape[1:])) if len(paths) == 1 and len(target) else None
+
+    def read(self, batch: Any) -> Tensor | None:
+        """The target of another batch; None if that is laid out differently."""
+        try:
+            leaf = reduce(getitem, self.path, batch)
+        except (LookupError, TypeError):
+            return None
+        return leaf if isinstance(leaf, Tensor) and leaf.ndim and leaf.shape[1:] == self.row_shape else None
+
+
+@dataclass(frozen=True)
+class ExtraRows:
+    """Reads `loader`, or else the training loader, on all ranks together. Raises `UnreadableError` on all or none."""
+
+    trainer: Trainer
+    ranks: Ranks
+    max_rows: int
+    dataloader_idx: int | None
+    """What `validation_step` is told, if it is told at all."""
+    loader: Any = None
+
+    def outputs(self) -> Rows:
+        """What `validation_step` returns for these rows with the current weights, on the CPU."""
+        parts = self._gather(lambda: Rows.join(rows) if (rows := list(self._steps(whole=False))) else None)
+        return Rows.join(_without_copies(parts, lambda part: part.target)).distinct()
+
+    def labels(self, place: TargetPlace | None, *, sparse: bool) -> Tensor:
+        """The targets of all these rows, on the CPU."""
+
+        def compact(target: Tensor) -> Tensor:
+            return target.to_sparse() if sparse else target.to_dense()
+
+        def own_labels() -> Tensor | None:
+            targets = None if place is None else self._targets_at(place, compact)
+            if targets is None:
+                targets = [compact(rows.target) for rows in self._steps(whole=True)]
+            return torch.cat(targets) if targets else None
+
+        return torch.cat(_without_copies(self._gather(own_labels), lambda part: part))
+
+    def _gather(self, read: Callable[[], T | None]) -> list[T]:
+        def guarded() -> T | None:
+            try:
+                with isolate_rng(), undisturbed(self.trainer.lightning_module):
+                    return read()
+            except UnreadableError:
+                raise
+            except Exception as error:  # The user's own code, on batches that it was not written for.
+                raise UnreadableError(f"reading it for validation_step failed with {error!r}") from error
+
+        parts = self.ranks.gather(guarded)
+        if not parts:
+            raise UnreadableError("it has no rows")
+        return parts
+
+    def _targets_at(self, place: TargetPlace, compact: Callable[[Tensor], Tensor]) -> list[Tensor] | None:
+        targets = []
+        for batch in self._batches(whole=True):
+            if (target := place.read(batch)) is None:
+                return None
+            targets.append(compact(target.cpu()))
+        return targets
+
+    def _steps(self, *, whole: bool) -> Iterator[Rows]:
+        trainer, module = self.trainer, self.trainer.lightning_module
+        if _SHARDING_STRATEGIES & {kind.__name__ for kind in type(trainer.strategy).__mro__}:
+            raise UnreadableError(f"{type(trainer.strategy).__name__} runs the model only in its own loops")
+        takes_batch_idx = is_param_in_hook_signature(module.validation_step, "batch_idx", min_args=2)
+        loader_idx = [] if self.dataloader_idx is None else [self.dataloader_idx]
+        numbered = 0
+
+        def positions(count: int) -> Tensor:
+            return torch.arange(numbered, numbered + count) * self.ranks.count + self.ranks.rank
+
+        for batch_idx, batch in enumerate(self._batches(whole=whole)):
+            batch = trainer.precision_plugin.convert_input(batch)
+            batch = module._on_before_batch_transfer(batch, dataloader_idx=self.dataloader_idx or 0)
+            batch = trainer.strategy.batch_to_device(batch, dataloader_idx=self.dataloader_idx or 0)
+            with trainer.precision_plugin.val_step_context():
+                outputs = module.validation_step(batch, *([batch_idx] if takes_batch_idx else []), *loader_idx)
+            rows = read_step(outputs, "validation_step", positions)
+            numbered += len(rows)
+            yield rows.take(torch.arange(len(rows)))
+
+    def _batches(self, *, whole: bool) -> Iterator[Any]:
+        # Where Lightning shards loaders, it too takes them to be the same on all ranks.
+        same = self.trainer._accelerator_connector.use_distributed_sampler
+        loader = self._training_loader() if self.loader is None else self.loader
+        return own_batches(loader, self.ranks, same_on_all_ranks=same, max_rows=self.max_rows, whole=whole)
+
+    def _training_loader(self) -> Any:
+        loaders, source = self.trainer.train_dataloader, self.trainer.fit_loop._data_source
+        if loaders is None:
+            if source.instance is None or not source.is_defined():
+                raise UnreadableError("there is none")
+            loaders = source.dataloader()
+        flat = (loaders if hasattr(loaders, "flattened") else CombinedLoader(loaders)).flattened
+        return flat[0] if len(flat) == 1 else loaders
+
+
+def _leaves(batch: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+    if isinstance(batch, Tensor):
+        yield path, batch
+    elif isinstance(batch, Mapping | list | tuple):
+        for key, item in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
+            yield from _leaves(item, (*path, key))
+
+
+def _without_copies(parts: list[T], target_of: Callable[[T], Tensor]) -> list[T]:
+    """The first rank's part alone if the loader is not sharded, so that every rank read the same rows."""
+    first, *others = (target_of(part) for part in parts)
+    copies = all(other.shape == first.shape and _same(other, first) for other in others)
+    return parts[:1] if copies else parts
+
+
+def _same(left: Tensor, right: Tensor) -> bool:
+    if left.is_sparse:
+        return torch.equal(left.coalesce().indices(), right.coalesce().indices())
+    return torch.equal(left.nan_to_num(), right.nan_to_num())

@@ -1,0 +1,141 @@
+"""Decides which rows the score learns from, and fits it the same on every rank."""
+
+import contextlib
+import copy
+import inspect
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from pytorch_lightning.utilities.seed import isolate_rng
+from torch import Tensor
+
+from conformal_torch.callback.extra_rows import ExtraRows, TargetPlace
+from conformal_torch.callback.packing import pack, unpack
+from conformal_torch.callback.ranks import Ranks
+from conformal_torch.callback.roles import TRAINING_LOADER, LoaderName
+from conformal_torch.callback.rows import Rows
+from conformal_torch.callback.shards import UnreadableError
+from conformal_torch.errors import warn
+from conformal_torch.labelsets.score import LabelScore
+from conformal_torch.predictor import Predictor
+from conformal_torch.protocols import Score
+
+Source = Literal["given", "training loader", "fit loader", "half"]
+_SOURCE_KEY = "score_fitted_on"
+_ALTERNATIVES = "name a validation loader as fit_loader, or pass a score that is already fitted"
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A fitted score and where it learned, which decides whether a later pass may use it again."""
+
+    score: Score
+    source: Source
+
+    @staticmethod
+    def of(predictor: Predictor | None) -> "Fit | None":
+        """The fit behind an earlier calibration."""
+        return None if predictor is None else Fit(predictor.score, predictor.metadata.get(_SOURCE_KEY, "given"))
+
+    def predictor(self, rule: Predictor) -> Predictor:
+        """A new predictor of the same kind as `rule`, so that calibrating it changes no earlier one."""
+        predictor = copy.copy(rule)
+        predictor.score, predictor.metadata = self.score, {**rule.metadata, _SOURCE_KEY: self.source}
+        return predictor
+
+
+class Fitter:
+    """Fits copies of `score`, so that one score can serve several callbacks and earlier predictors stay valid."""
+
+    def __init__(self, score: Score, fit_loader: LoaderName | None) -> None:
+        self._score, self._fit_loader = score, fit_loader
+        self._label_fit: Fit | None = None
+        self._train_target: Tensor | None = None
+        self.given_loader: Any = None
+        """A loader to fit on in place of any other, during `recalibrate`."""
+
+    def forget_training_labels(self) -> None:
+        """For a new run, whose training rows may be others."""
+        self._label_fit = self._train_target = None
+
+    def before_pass(self, extra: ExtraRows, place: TargetPlace | None, earlier: Fit | None) -> Fit | None:
+        """The score for a pass with no fit loader in it; None if half of its calibration loader has to fit one."""
+        if self.given_loader is not None:
+            try:
+                rows = replace(extra, loader=self.given_loader).outputs()
+            except UnreadableError as error:
+                raise ValueError(f"cannot fit the score on fit_loader: {error}") from error
+            return Fit(self.on_rows(rows, extra, place), "fit loader")
+        if self._fit_loader is None and self._score.is_fitted:
+            return Fit(self._score, "given")
+        if self._fit_loader not in (None, TRAINING_LOADER):
+            # A fit on half of some loader is never used again: this pass may calibrate on all of that loader.
+            if earlier is not None and earlier.source == "fit loader":
+                return earlier
+            warn("this pass has no fit loader, and no earlier fit is known: half of its rows fit the score")
+            return None
+        if self._fit_loader is None and self._takes_train_target():
+            return None  # It learns how the model errs, which training rows understate.
+        return self._from_training_loader(extra, place, earlier)
+
+    def on_rows(self, rows: Rows, extra: ExtraRows, place: TargetPlace | None) -> Score:
+        """The score, fitted on the gathered `rows`."""
+        rows = rows.to(extra.trainer.lightning_module.device) if torch.cuda.is_available() else rows
+        arguments = {"preds": rows.preds, "target": rows.target, "features": rows.features}
+        if self._takes_train_target():
+            if self._train_target is None:
+                try:
+                    self._train_target = extra.labels(place, sparse=True)
+                except UnreadableError as error:
+                    warn(f"the score learns without the training labels, as the training loader is unusable: {error}")
+            arguments["train_target"] = self._train_target
+        return self._fitted(extra.ranks, arguments)
+
+    def _from_training_loader(self, extra: ExtraRows, place: TargetPlace | None, earlier: Fit | None) -> Fit | None:
+        earlier = earlier if earlier is not None and earlier.source == "training loader" else None
+        try:
+            if self._score.learns_from_preds:
+                return Fit(self.on_rows(extra.outputs(), extra, place), "training loader")
+            if self._label_fit is None and extra.trainer.state.fn != "fit":
+                self._label_fit = earlier
+            if self._label_fit is None:
+                labels = extra.labels(place, sparse=isinstance(self._score, LabelScore))
+                self._label_fit = Fit(self._fitted(extra.ranks, {"target": labels}), "training loader")
+            return self._label_fit
+        except UnreadableError as error:
+            if earlier is not None:
+                return earlier
+            problem = f"cannot fit the score on the training loader: {error}"
+            if self._fit_loader is not None:
+                raise ValueError(f"{problem}; {_ALTERNATIVES}") from error
+            warn(f"{problem}. Half of the calibration rows fit it instead; to keep them all, {_ALTERNATIVES}")
+            return None
+
+    def _takes_train_target(self) -> bool:
+        return "train_target" in inspect.signature(self._score._fit).parameters
+
+    def _fitted(self, ranks: Ranks, arguments: dict[str, Any]) -> Score:
+        score = copy.deepcopy(self._score)
+
+        def fit() -> None:
+            # Cloned outside inference mode, because a score may train a network on these tensors.
+            with torch.inference_mode(False), isolate_rng():
+                try:
+                    score.fit(**{name: None if value is None else value.clone() for name, value in arguments.items()})
+                except ValueError as error:
+                    error.add_note(f"ConformalCallback was fitting the score on {len(arguments['target'])} rows")
+                    raise
+
+        def fit_and_pack() -> dict[str, Any] | None:
+            fit()
+            with contextlib.suppress(ValueError):
+                return pack(score) if ranks.count > 1 else None
+            return None
+
+        # Rank 0 fits for all, because two GPUs need not round alike. A score that cannot be stored is fitted by each.
+        packed = ranks.on_rank_zero(fit_and_pack)
+        if packed is not None:
+            return unpack(packed, self._score)
+        ranks.gather(lambda: None if ranks.rank == 0 else fit())
+        return score

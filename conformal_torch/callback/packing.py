@@ -1,0 +1,36 @@
+"""Scores and predictors as tensors and built-in types, which is all that `weights_only=True` loads."""
+
+import json
+from functools import reduce
+from typing import Any
+
+from conformal_torch.state import Encoded, Storable, decode, encode
+
+_FORMAT_VERSION = 1
+
+
+def pack(value: Storable) -> dict[str, Any]:
+    """Raises `ValueError` for a class that cannot be stored. Of a function, only its place is kept."""
+    encoded = encode(value)
+    return {
+        "format_version": _FORMAT_VERSION,
+        "tree": json.dumps(encoded.tree),
+        "tensors": encoded.tensors,
+        "functions": list(encoded.functions),
+    }
+
+
+def unpack(packed: dict[str, Any], live: Storable) -> Any:
+    """What was packed, with the functions (a callable `phi`) that `live` has in the same places."""
+    if packed["format_version"] > _FORMAT_VERSION:
+        raise ValueError("the checkpoint's calibration has a newer format: upgrade conformal_torch")
+    functions = {}
+    for place in packed["functions"]:
+        function = reduce(lambda owner, name: getattr(owner, name, None), place.split("."), live)
+        if not callable(function):
+            raise ValueError(
+                f"the calibration was made with a function as {place}, which a checkpoint cannot hold: create the "
+                "callback with the same function"
+            )
+        functions[place] = function
+    return decode(Encoded(json.loads(packed["tree"]), packed["tensors"], functions))

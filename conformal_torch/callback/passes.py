@@ -1,0 +1,210 @@
+"""One validation pass, which fits and calibrates, and one test pass, which only measures.
+
+Each does its first collective call at its first batch, after any swap to averaged weights. A rank without batches
+makes the same calls at the end, so all ranks make them once and in one order.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from pytorch_lightning import Trainer
+
+from conformal_torch.callback.evaluation import Evaluation, evaluate, halves, with_targets
+from conformal_torch.callback.extra_rows import ExtraRows, TargetPlace
+from conformal_torch.callback.fitting import Fit, Fitter
+from conformal_torch.callback.ranks import Ranks
+from conformal_torch.callback.reader import LoaderReader
+from conformal_torch.callback.roles import Roles, running_loaders
+from conformal_torch.callback.rows import Rows, drawn
+from conformal_torch.callback.settings import Settings
+from conformal_torch.callback.tally import Scored, Tally
+from conformal_torch.errors import warn
+from conformal_torch.predictor import Predictor
+from conformal_torch.weights import fingerprint
+
+_SPLIT_SEED = 4
+
+
+class _Pass:
+    """Reads the batches of some loaders, and scores them as soon as there is a predictor."""
+
+    def __init__(self, trainer: Trainer, settings: Settings, step: str, loaders: Iterable[int] | None) -> None:
+        self.ranks = Ranks(trainer)
+        self._trainer, self._settings, self._step = trainer, settings, step
+        running = running_loaders(trainer)
+        positions = range(len(running)) if loaders is None else loaders
+        self._readers = {at: LoaderReader(running[at], self.ranks, step) for at in positions}
+        self._tallies: dict[int, Tally] = {}
+        self._waiting: dict[int, list[Rows]] = {at: [] for at in self._readers}
+        self._started = False
+        self._device = torch.device("cpu")
+
+    def add(self, outputs: Any, batch: Any, loader: int) -> None:
+        """Takes the result of one step."""
+        if loader not in self._readers:
+            return
+        rows = self._in_batch(loader, lambda: self._readers[loader].read(outputs))
+        if not self._started:
+            self._device = self._device if rows is None else rows.preds.device
+            self._start_once(batch, rows)
+        if rows is not None and self._tallies:
+            self._in_batch(loader, lambda: self._tallies[loader].add(rows))
+        elif rows is not None and len(rows):
+            self._waiting[loader].append(rows.take(torch.arange(len(rows))))
+
+    def _start(self, batch: Any, rows: Rows | None) -> None:
+        raise NotImplementedError
+
+    def _start_once(self, batch: Any = None, rows: Rows | None = None) -> None:
+        if not self._started:
+            self._started = True
+            if rows is not None:
+                _warn_of_rounded_targets(self._trainer, rows)
+            self._start(batch, rows)
+
+    def _end_reading(self) -> None:
+        self._start_once()
+        for reader in self._readers.values():
+            reader.check_order()
+
+    def _in_batch(self, loader: int, work: Callable[[], Any]) -> Any:
+        def located() -> Any:
+            try:
+                return work()
+            except ValueError as error:
+                error.add_note(f"in batch {self._readers[loader].batches - 1} of loader {loader}, from {self._step}")
+                raise
+
+        return self.ranks.attempt(located)
+
+    def _open_tally(self, loader: int, predictor: Predictor, *, measured: bool) -> None:
+        size_rows, non_empty = self._settings.size_rows * measured, self._settings.non_empty and measured
+        self._tallies[loader] = Tally(predictor.to(self._device), size_rows=size_rows, non_empty=non_empty)
+
+    def _evaluate(self, loader: int, rows: Scored, predictor: Predictor, *, own_rows: bool) -> list[Evaluation]:
+        sample = self.ranks.attempt(lambda: self._tallies[loader].sample(rows.keys))
+        sample = None if sample is None else sample.to(self._device)
+        rows = with_targets(rows, predictor)
+        if not len(rows):
+            return []
+        judge, rows = halves(predictor, rows) if own_rows else (predictor, rows)
+        return evaluate(predictor, judge, rows, sample, self._settings, self.ranks)
+
+
+class ValidationPass(_Pass):
+    """Outputs wait, on the CPU, only when rows of this very pass have to fit the score first."""
+
+    def __init__(self, trainer: Trainer, settings: Settings, roles: Roles, fitter: Fitter, earlier: Fit | None) -> None:
+        super().__init__(trainer, settings, "validation_step", roles.loaders)
+        self._roles, self._fitter, self._earlier = roles, fitter, earlier
+        loader_idx = roles.calibration if len(running_loaders(trainer)) > 1 else None
+        self._extra = ExtraRows(trainer, self.ranks, settings.fit_rows, loader_idx)
+        self._fit: Fit | None = None
+        self._weights: list[str] | None = None
+        self._place: TargetPlace | None = None
+
+    def finish(self) -> tuple[Predictor, list[Evaluation]] | None:
+        """The calibration and its evaluation at each level; None if no rank had a calibration row."""
+        self._end_reading()
+        roles = self._roles
+        fit = self._fit or self._fit_on_waiting_rows()
+        rows = None if fit is None else self._tallies[roles.calibration].gather(self.ranks)
+        if fit is None or rows is None:
+            warn("the calibration loader gave no rows, so ConformalCallback did not calibrate")
+            return None
+        self._warn_if_cut()
+        predictor = fit.predictor(self._settings.rule)
+        usable = with_targets(rows, predictor)
+        predictor.calibrate_scores(usable.scores, groups=usable.groups).fingerprint = self._weights
+        measured = roles.calibration if roles.evaluation is None else roles.evaluation
+        rows = rows if roles.evaluation is None else self._tallies[measured].gather(self.ranks)
+        if rows is None:
+            raise ValueError("the evaluation loader gave no rows")
+        evaluations = self._evaluate(measured, rows, predictor, own_rows=roles.evaluation is None)
+        return predictor.to("cpu"), evaluations
+
+    def _start(self, batch: Any, rows: Rows | None) -> None:
+        module = self._trainer.lightning_module
+        self._weights = self.ranks.first(lambda: None if rows is None else fingerprint(module))
+        self._place = self.ranks.first(lambda: None if rows is None else TargetPlace.find(batch, rows.target))
+        if self._roles.fit is None and self._weights is not None:
+            self._adopt(self._fitter.before_pass(self._extra, self._place, self._earlier))
+
+    def _adopt(self, fit: Fit | None) -> None:
+        self._fit = fit
+        if fit is not None:
+            predictor, roles = fit.predictor(self._settings.rule), self._roles
+            self._open_tally(roles.calibration, predictor, measured=roles.evaluation is None)
+            if roles.evaluation is not None:
+                self._open_tally(roles.evaluation, predictor, measured=True)
+
+    def _fit_on_waiting_rows(self) -> Fit | None:
+        if self._weights is None:
+            return None
+        own = self._take_fitting_half() if self._roles.fit is None else self._waiting.pop(self._roles.fit)
+        parts = self.ranks.gather(lambda: Rows.join(own) if own else None)
+        if not parts:
+            raise ValueError("there are no rows to fit the score on: the loader that fits it gave none")
+        score = self._fitter.on_rows(Rows.join(parts).distinct(), self._extra, self._place)
+        self._adopt(Fit(score, "half" if self._roles.fit is None else "fit loader"))
+        self.ranks.attempt(self._score_waiting_rows)
+        return self._fit
+
+    def _take_fitting_half(self) -> list[Rows]:
+        batches = self._waiting[self._roles.calibration]
+        if not (parts := self.ranks.gather(lambda: torch.cat([rows.keys for rows in batches]) if batches else None)):
+            return []
+        keys = torch.cat(parts).unique()
+        if not batches:
+            return []
+        fitting = drawn(torch.cat([rows.keys for rows in batches]), keys, len(keys) // 2, _SPLIT_SEED)
+        masks = list(zip(batches, fitting.split([len(rows) for rows in batches]), strict=True))
+        self._waiting[self._roles.calibration] = [rows.take(~mask) for rows, mask in masks]
+        return [rows.take(mask) for rows, mask in masks]
+
+    def _score_waiting_rows(self) -> None:
+        for loader, tally in self._tallies.items():
+            for rows in self._waiting.pop(loader):
+                tally.add(rows.to(self._device))
+
+    def _warn_if_cut(self) -> None:
+        limit = self._trainer.limit_val_batches
+        unlimited = isinstance(limit, float) and limit == 1
+        if cause := self._readers[self._roles.calibration].shortfall(None if unlimited else limit):
+            warn(
+                f"not all calibration rows were used: {cause}. Unless the rows are in random order, those that were "
+                "used are no random sample, and the guarantee is void"
+            )
+
+
+class HeldOutPass(_Pass):
+    """Measures every test loader against a threshold that stays as it is."""
+
+    def __init__(self, trainer: Trainer, settings: Settings, choose: Callable[[Ranks], Predictor]) -> None:
+        super().__init__(trainer, settings, "test_step", None)
+        self._choose = choose
+
+    def finish(self) -> list[list[Evaluation]]:
+        """For each loader, its evaluation at each level."""
+        self._end_reading()
+        evaluations = []
+        for loader, tally in self._tallies.items():
+            rows = tally.gather(self.ranks)
+            evaluations.append([] if rows is None else self._evaluate(loader, rows, self._predictor, own_rows=False))
+        self._predictor.to("cpu")
+        return evaluations
+
+    def _start(self, batch: Any, rows: Rows | None) -> None:
+        self._predictor = self._choose(self.ranks)
+        for loader in self._readers:
+            self._open_tally(loader, self._predictor, measured=True)
+
+
+def _warn_of_rounded_targets(trainer: Trainer, rows: Rows) -> None:
+    low_precision = str(trainer.precision).endswith("16-true") or rows.target.dtype in (torch.bfloat16, torch.float16)
+    if low_precision and rows.target.is_floating_point() and not ((rows.target == 0) | (rows.target == 1)).all():
+        warn(
+            f"the targets were rounded to 16 bits (precision={trainer.precision!r} turns 1001.7 into 1000 if it is "
+            "bf16-true), so the guarantee is about the rounded targets: use mixed precision, or calibrate in float32"
+        )

@@ -1,0 +1,91 @@
+"""Numbers a loader's rows as a single process would, and drops those that a sampler added as padding."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+from conformal_torch.callback.ranks import Ranks
+from conformal_torch.callback.rows import Rows, read_step
+from conformal_torch.metrics.keys import text_key
+
+_ADD_INDEX = 'add "index" (an integer or a string that names each row of the data set) to the dict from {step}'
+_STRIDED_SAMPLER_PACKAGES = ("torch", "lightning", "lightning_fabric", "pytorch_lightning")
+
+
+class LoaderReader:
+    """Reads the step outputs of one loader during one pass."""
+
+    def __init__(self, loader: Any, ranks: Ranks, step: str) -> None:
+        self.batches = 0
+        self._loader, self._ranks, self._step = loader, ranks, step
+        self._sampler = _strided_sampler(loader, ranks)
+        self._numbered = 0
+        self._length = math.inf if self._sampler is None else len(self._sampler.dataset)
+
+    def read(self, outputs: Any) -> Rows:
+        """The batch's rows, without padding."""
+        self.batches += 1
+        rows = read_step(outputs, self._step, self._positions)
+        if rows.digests is None and len(rows) and rows.keys[-1].item() >= self._length:
+            return rows.take(rows.keys < self._length).to(rows.preds.device)
+        return rows
+
+    def check_order(self) -> None:
+        """Raises unless all ranks took their shares of one and the same order. Every rank must call it."""
+        if self._ranks.count > 1 and len(set(self._ranks.gather(self._order))) > 1:
+            raise ValueError(
+                "the ranks' samplers put the rows in different orders, so some rows arrived twice and others never: "
+                f"use a sampler that is not random, or {_ADD_INDEX.format(step=self._step)}"
+            )
+
+    def shortfall(self, limit: float | None) -> str | None:
+        """Why this rank did not see all of its rows, given the Trainer's limit on batches; None if it did."""
+        try:
+            cut = self.batches < len(self._loader)
+        except (TypeError, NotImplementedError):
+            cut = self.batches == limit and isinstance(limit, int)
+        if cut and limit is not None:
+            return f"limit_val_batches={limit} stopped after the first {self.batches} batches"
+        batch_size = getattr(self._loader, "batch_size", None)
+        if batch_size and self._loader.drop_last and not isinstance(self._loader.dataset, IterableDataset):
+            dropped = len(self._loader.sampler) % batch_size
+            return f"drop_last=True left out the last {dropped} rows" if dropped else None
+        return None
+
+    def _positions(self, count: int) -> Tensor:
+        if self._ranks.count > 1 and self._sampler is None:
+            raise ValueError(
+                f"with {self._ranks.count} ranks, the position of a row cannot tell whether another rank has it too, "
+                "because its loader is not plainly batched from a DistributedSampler (an IterableDataset, "
+                f"use_distributed_sampler=False, or a sampler of your own): {_ADD_INDEX.format(step=self._step)}"
+            )
+        if getattr(self._loader, "_mode", None) == "max_size_cycle":
+            raise ValueError(f"a CombinedLoader that cycles repeats rows: {_ADD_INDEX.format(step=self._step)}")
+        self._numbered += count
+        return torch.arange(self._numbered - count, self._numbered) * self._ranks.count + self._ranks.rank
+
+    def _order(self) -> tuple[Any, ...] | None:
+        sampler = self._sampler
+        if sampler is None or not self._numbered:
+            return None
+        if self._numbered > len(sampler):
+            raise ValueError(
+                f"{self._step} returned {self._numbered} rows for {len(sampler)} items of the data set, so padding "
+                f"cannot be told by position: {_ADD_INDEX.format(step=self._step)}"
+            )
+        # Where Lightning wrapped the user's sampler, each rank drew from it separately.
+        draws = text_key(repr(getattr(sampler.dataset, "_sampler_list", None)))
+        return self._length, draws, (sampler.seed, sampler.epoch) if sampler.shuffle else None
+
+
+def _strided_sampler(loader: Any, ranks: Ranks) -> Any:
+    """The loader's sampler if it deals rows out in turn, with any padding last, and batches keep that order."""
+    if ranks.count == 1 or not isinstance(loader, DataLoader) or not getattr(loader, "in_order", True):
+        return None
+    sampler = loader.batch_sampler.sampler if type(loader.batch_sampler) is BatchSampler else None
+    if not isinstance(sampler, DistributedSampler) or (sampler.rank, sampler.num_replicas) != (ranks.rank, ranks.count):
+        return None
+    return sampler if type(sampler).__iter__.__module__.partition(".")[0] in _STRIDED_SAMPLER_PACKAGES else None

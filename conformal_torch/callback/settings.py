@@ -1,0 +1,59 @@
+"""The callback's arguments, checked before any training is spent on them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from conformal_torch.callback.roles import LoaderName
+from conformal_torch.level import exact_alpha
+from conformal_torch.predictor import ConformalPredictor, Predictor
+from conformal_torch.protocols import Score
+from conformal_torch.rules.cross_conformal import CrossConformalPredictor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """`ConformalCallback` describes each."""
+
+    rule: Predictor
+    alphas: tuple[float, ...]
+    calibration_loader: LoaderName | None
+    evaluation_loader: LoaderName | None
+    fit_loader: LoaderName | None
+    non_empty: bool
+    size_rows: int
+    fit_rows: int
+
+    def __post_init__(self) -> None:
+        loaders = [self.calibration_loader, self.evaluation_loader, self.fit_loader]
+        named = [loader for loader in loaders if loader is not None]
+        if not all(isinstance(loader, int | str) for loader in named):
+            raise ValueError(
+                "calibration_loader, evaluation_loader and fit_loader take the position or the key of one of the "
+                "Trainer's validation loaders, not the loader itself"
+            )
+        if len(set(named)) < len(named):
+            raise ValueError("fit_loader, calibration_loader and evaluation_loader must be different loaders")
+        for name, lowest in (("size_rows", 0), ("fit_rows", 1)):
+            if not isinstance(getattr(self, name), int) or getattr(self, name) < lowest:
+                raise ValueError(f"{name} must be an integer of at least {lowest}, got {getattr(self, name)!r}")
+
+    def suffixes(self, alpha: float) -> list[str]:
+        """What ends the keys of a level: nothing for the first, and with several levels, each one's α."""
+        return [""] * (alpha == self.alphas[0]) + [f"_{alpha}"] * (len(self.alphas) > 1)
+
+
+def checked_rule(score: Score | Predictor) -> Predictor:
+    """The calibration rule: split conformal prediction, unless a predictor is given."""
+    if isinstance(score, CrossConformalPredictor):
+        raise ValueError("cross-conformal prediction needs the outputs of several models, and a Trainer runs one")
+    return score if isinstance(score, Predictor) else ConformalPredictor(score)
+
+
+def checked_alphas(alpha: Any) -> tuple[float, ...]:
+    """One or more distinct levels."""
+    several = isinstance(alpha, Iterable) and not isinstance(alpha, str) and getattr(alpha, "ndim", 1) > 0
+    alphas = tuple(dict.fromkeys(float(exact_alpha(each)) for each in (alpha if several else [alpha])))
+    if not alphas:
+        raise ValueError("alpha must be a number strictly between 0 and 1, or several, but is empty")
+    return alphas
