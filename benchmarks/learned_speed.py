@@ -1,0 +1,51 @@
+"""The learned score's time to fit and to list, on one thread: `python -m benchmarks.learned_speed [NAME ...]`."""
+
+import sys
+import time
+import timeit
+from collections.abc import Callable
+
+import torch
+
+import conformal_torch as ct
+from benchmarks.label_data import Task, load_task
+
+_LIMIT = 1_000_000
+
+
+def seconds(job: Callable[[], object], repeat: int = 7) -> float:
+    return min(timeit.repeat(job, timer=time.process_time, number=1, repeat=repeat))
+
+
+def listing_times(score: ct.Score, task: Task) -> tuple[float, float]:
+    """Seconds a row and a member, from the test logits to all their members in order."""
+    predictor = ct.ConformalPredictor(score).calibrate(*task.calibration)
+
+    def members() -> ct.Members:
+        return predictor.predict(task.test.logits, alpha=0.1).members(_LIMIT)
+
+    total, counts = seconds(members), members().counts
+    return total / len(counts), total / int(counts.sum())
+
+
+def measure(name: str) -> str:
+    task, learned = load_task(name), ct.LearnedInteractionScore()
+    fit = seconds(
+        lambda: learned.fit(preds=task.tune.logits, target=task.tune.labels, train_target=task.train_labels), 1
+    )
+    times = [listing_times(score, task) for score in (ct.InteractionScore().fit(target=task.train_labels), learned)]
+    shape = "{:,} × {}".format(*task.tune.logits.shape)
+    cells = [f"{1e6 * row:.1f} µs, {1e9 * member:.0f} ns" for row, member in times]
+    return f"| {name} | {shape} | {fit:.1f} s | {' | '.join(cells)} | {times[1][1] / times[0][1]:.1f}× |"
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    print("| Data | Fitting rows × labels | Fit | Default: a row, a member | Learned | Ratio a member |")
+    print("| --- " * 6 + "|")
+    for name in sys.argv[1:] or ["arxiv", "asrs", "yeast"]:
+        print(measure(name), flush=True)
+
+
+if __name__ == "__main__":
+    main()

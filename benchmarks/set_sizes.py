@@ -1,0 +1,68 @@
+"""Mean set size of each score: `python -m benchmarks.set_sizes [--rows N] [NAME or FILE.npz ...]`."""
+
+import argparse
+import math
+
+import torch
+
+import conformal_torch as ct
+from benchmarks.label_data import Task, load_task
+
+ALPHAS = (0.05, 0.1, 0.2)
+_COUNT_LIMIT = 10**7
+
+
+def fitted_scores(task: Task) -> dict[str, ct.Score]:
+    """The paper's score, the default and the learned one, in that order."""
+    tune, train = task.tune, task.train_labels
+    return {
+        "paper": ct.InteractionScore(phi=2.0, weight=1.0).fit(target=train),
+        "default": ct.InteractionScore().fit(target=train),
+        "learned": ct.LearnedInteractionScore().fit(preds=tune.logits, target=tune.labels, train_target=train),
+    }
+
+
+def log_sizes(sets: ct.LabelSets) -> tuple[torch.Tensor, bool]:
+    """Each row's log size, and whether all were counted."""
+    size = sets.size()
+    doubtful = (~size.exact & (size.log_size < math.log(_COUNT_LIMIT / 2))).nonzero().flatten()
+    count = sets[doubtful].count(_COUNT_LIMIT)
+    logs, exact = size.log_size.clone(), size.exact.clone()
+    logs[doubtful[count.complete]], exact[doubtful] = count.value[count.complete].double().log(), count.complete
+    return logs, bool(exact.all())
+
+
+def number(log: float) -> str:
+    if log > math.log(1e7):
+        return f"10^{log / math.log(10):.1f}"
+    return f"{math.exp(log):,.{int(log < math.log(100))}f}"
+
+
+def report(name: str, rows: int | None) -> None:
+    task = load_task(name)
+    predictors = [ct.ConformalPredictor(score).calibrate(*task.calibration) for score in fitted_scores(task).values()]
+    for alpha in ALPHAS:
+        means, cells, coverage = [], [], []
+        for predictor in predictors:
+            sets = predictor.predict(task.test.logits, alpha=alpha)
+            logs, exact = log_sizes(sets[:rows])
+            means.append(float(logs.logsumexp(dim=0)) - math.log(len(logs)))
+            cells.append(f"{'' if exact else '≈ '}{number(means[-1])} ({number(float(logs.median()))})")
+            coverage.append(f"{sets.contains(task.test.labels).double().mean():.3f}")
+        gains = [f"{number(means[0] - mean)}×" for mean in means[1:]]
+        print("|", " | ".join([name, str(alpha), *cells, *gains, " / ".join(coverage)]), "|", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=["arxiv", "asrs", "yeast"])
+    parser.add_argument("--rows", type=int, help="measure the sizes of the first test rows only")
+    arguments = parser.parse_args()
+    print("| Data | α | Paper: mean (median) | Default | Learned | Default's gain | Learned's gain | Coverage |")
+    print("| --- " * 8 + "|")
+    for name in arguments.names:
+        report(name, arguments.rows)
+
+
+if __name__ == "__main__":
+    main()

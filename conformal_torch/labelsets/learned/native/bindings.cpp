@@ -1,0 +1,237 @@
+// Python's view of the learned score. _catalogue.pyi documents the calls.
+#include <utility>
+#include <vector>
+
+#include "python.h"
+#include "queries.h"
+
+namespace conformal::learned {
+namespace {
+
+using Outputs = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+template <class T>
+using AnyShape = nb::ndarray<const T, nb::c_contig, nb::device::cpu>;
+
+template <class Array>
+auto view(const Array& array) {
+  return std::span(array.data(), array.size());
+}
+
+void require(bool condition) {
+  if (!condition) throw std::invalid_argument("an array has the wrong shape or type");
+}
+
+template <class T>
+Result<T> to_numpy(std::vector<T>&& values) {
+  return hand_over<T>(std::move(values), {values.size()});
+}
+
+// A model that keeps its arrays alive.
+class Scorer {
+ public:
+  Scorer(bool probabilities, float scale, float shift, const nb::dict& arrays) {
+    const auto floats = [&](const char* name) { return keep<float>(arrays[name]); };
+    const Lists links{keep<int64_t>(arrays["link_starts"]), keep<int32_t>(arrays["link_labels"])};
+    const Lists entries{keep<int64_t>(arrays["entry_starts"]), keep<int32_t>(arrays["entry_labels"])};
+    const Catalogue catalogue{entries, keep<int32_t>(arrays["entry_costs"]), keep<int64_t>(arrays["entry_base_costs"])};
+    model = {probabilities,
+             scale,
+             shift,
+             floats("traits"),
+             links,
+             floats("link_weights"),
+             floats("weights"),
+             floats("label_weights"),
+             floats("class_weights"),
+             floats("normaliser"),
+             catalogue};
+    model.check();
+  }
+
+  Model model;
+
+ private:
+  template <class T>
+  std::span<const T> keep(nb::handle array) {
+    AnyShape<T> checked;
+    if (!nb::try_cast(array, checked, false)) throw std::invalid_argument(kDamaged);
+    arrays_.push_back(nb::borrow(array));
+    return view(checked);
+  }
+
+  std::vector<nb::object> arrays_;
+};
+
+// Calls `visit(state, first row, rows)` for each block of rows, with a `State` that has loaded their outputs.
+template <class State, class Visit>
+void for_blocks(const Model& model, const Outputs& outputs, int workers, const Visit& visit) {
+  const int64_t rows = outputs.shape(0), c = model.n_labels();
+  const bool single = outputs.dtype() == nb::dtype<float>();
+  require(static_cast<int64_t>(outputs.shape(1)) == c && (single || outputs.dtype() == nb::dtype<double>()));
+  share_rows_without_gil((rows + kLanes - 1) / kLanes, workers, [&](Worker& worker) {
+    State state(model);
+    for (int64_t block; worker.next(block);) {
+      const int64_t first = block * kLanes;
+      const int count = static_cast<int>(std::min<int64_t>(kLanes, rows - first));
+      single ? state.load(static_cast<const float*>(outputs.data()) + first * c, count)
+             : state.load(static_cast<const double*>(outputs.data()) + first * c, count);
+      visit(state, first, count);
+    }
+  });
+}
+
+void features(const Scorer& scorer, Outputs outputs, In<int64_t, 1> starts, In<int32_t, 1> labels, Out<float, 2> out) {
+  const Lists wanted{view(starts), view(labels)};
+  require(wanted.valid(scorer.model.n_labels()) && starts.size() == outputs.shape(0) + 1);
+  require(out.shape(0) == labels.size() && out.shape(1) == kFeatures);
+  for_blocks<Features>(scorer.model, outputs, 1, [&](const Features& block, int64_t first, int rows) {
+    Features::OfLabel found;
+    for (int lane = 0; lane < rows; ++lane) {
+      for (int64_t cell = starts(first + lane); cell < starts(first + lane + 1); ++cell) {
+        block.of(labels(cell), found);
+        for (int feature = 0; feature < kFeatures; ++feature) out(cell, feature) = found[feature][lane];
+      }
+    }
+  });
+}
+
+void summaries(const Scorer& scorer, Outputs outputs, Out<float, 2> out) {
+  require(out.shape(0) == outputs.shape(0) && out.shape(1) == kSummaries);
+  for_blocks<Block>(scorer.model, outputs, 1, [&](const Block& block, int64_t first, int rows) {
+    for (int lane = 0; lane < rows; ++lane) std::ranges::copy(block.summaries(lane), &out(first + lane, 0));
+  });
+}
+
+struct SearchedBlock : Block {
+  explicit SearchedBlock(const Model& model) : Block(model), hits(model.catalogue) {}
+  Hits hits;
+};
+
+// One pass over a batch. Whatever it is asked, it also writes the costs that the pairwise search needs.
+struct Pass {
+  const Model& model;
+  Outputs outputs;
+  Out<int64_t, 2> gains;
+  Out<int64_t, 1> floors;
+  int64_t empty_cost, units_per_step;
+  int workers;
+
+  size_t rows() const { return outputs.shape(0); }
+
+  // Calls `visit(block, lane, row)` for each row, after finding its hits if there are thresholds.
+  template <class Visit>
+  void run(const In<double, 1>* thresholds, const Visit& visit) const {
+    require(gains.shape(0) == rows() && gains.shape(1) == outputs.shape(1) && floors.size() == rows());
+    require(!thresholds || thresholds->size() == rows());
+    for_blocks<SearchedBlock>(model, outputs, workers, [&](SearchedBlock& block, int64_t first, int count) {
+      if (thresholds) block.hits.find(block, view(*thresholds).subspan(first, count));
+      for (int lane = 0; lane < count; ++lane) {
+        floors(first + lane) = write_gains(block, lane, empty_cost, units_per_step,
+                                           view(gains).subspan((first + lane) * model.n_labels(), model.n_labels()));
+        visit(block, lane, first + lane);
+      }
+    });
+  }
+
+  void costs() const {
+    run(nullptr, [](const Block&, int, int64_t) {});
+  }
+
+  void score(In<bool, 2> target, Out<double, 1> scores) const {
+    require(target.shape(0) == rows() && target.shape(1) == outputs.shape(1) && scores.size() == rows());
+    run(nullptr, [&](const Block& block, int lane, int64_t row) {
+      std::vector<int32_t> labels;
+      for (int32_t label = 0; label < model.n_labels(); ++label) {
+        if (target(row, label)) labels.push_back(label);
+      }
+      const int64_t entry = model.catalogue.find(labels);
+      scores(row) = entry < 0 ? kNever : in_nats(block.entry_score(entry, lane));
+    });
+  }
+
+  nb::tuple members(In<double, 1> thresholds, int64_t limit) const {
+    require(limit >= 0);
+    std::vector<int64_t> added(rows()), starts(rows() + 1);
+    std::vector<std::vector<Hit>> of_block((rows() + kLanes - 1) / kLanes);
+    run(&thresholds, [&](SearchedBlock& block, int lane, int64_t row) {
+      const std::span<const Hit> best = block.hits.best(lane, limit);
+      of_block[row / kLanes].insert(of_block[row / kLanes].end(), best.begin(), best.end());
+      added[row] = block.hits.added(lane);
+      starts[row + 1] = std::ssize(best);
+    });
+    for (size_t row = 0; row < rows(); ++row) starts[row + 1] += starts[row];
+    std::vector<int32_t> entries;
+    std::vector<double> scores;
+    entries.reserve(starts.back()), scores.reserve(starts.back());
+    for (std::vector<Hit>& hits : of_block) {
+      for (const Hit& hit : std::exchange(hits, {})) entries.push_back(hit.entry), scores.push_back(hit.score);
+    }
+    return nb::make_tuple(to_numpy(std::move(added)), to_numpy(std::move(starts)), to_numpy(std::move(entries)),
+                          to_numpy(std::move(scores)));
+  }
+
+  void minima(In<double, 1> thresholds, In<int64_t, 1> required, Out<double, 2> on, Out<double, 2> off) const {
+    require(required.size() == rows() && on.size() == outputs.size() && off.size() == outputs.size());
+    const int64_t c = model.n_labels();
+    run(&thresholds, [&](SearchedBlock& block, int lane, int64_t row) {
+      block.hits.minima(lane, required(row), view(on).subspan(row * c, c), view(off).subspan(row * c, c));
+    });
+  }
+};
+
+nb::tuple merge_row(const Scorer& scorer, In<int32_t, 1> entries, In<double, 1> scores, In<int64_t, 1> base_starts,
+                    In<int32_t, 1> base_labels, In<double, 1> base_scores, int64_t limit) {
+  const Catalogue& catalogue = scorer.model.catalogue;
+  const Lists base{view(base_starts), view(base_labels)};
+  require(base.valid(scorer.model.n_labels()) && base_starts.size() == base_scores.size() + 1);
+  require(entries.size() == scores.size());
+  std::vector<Hit> hits(entries.size());
+  for (size_t hit = 0; hit < hits.size(); ++hit) {
+    require(0 <= entries(hit) && entries(hit) < catalogue.entries.size());
+    hits[hit] = {scores(hit), entries(hit)};
+  }
+  Members members = merge(catalogue, hits, base, view(base_scores), limit);
+  return nb::make_tuple(to_numpy(std::move(members.starts)), to_numpy(std::move(members.labels)),
+                        to_numpy(std::move(members.scores)));
+}
+
+Result<int64_t> find(const Scorer& scorer, In<int64_t, 1> starts, In<int32_t, 1> labels) {
+  const Lists wanted{view(starts), view(labels)};
+  require(wanted.valid(scorer.model.n_labels()));
+  std::vector<int64_t> entries(wanted.size());
+  for (int64_t list = 0; list < wanted.size(); ++list) entries[list] = scorer.model.catalogue.find(wanted[list]);
+  return to_numpy(std::move(entries));
+}
+
+}  // namespace
+
+NB_MODULE(_catalogue, module) {
+  nb::set_leak_warnings(false);  // Scores in module-level variables outlive the module, harmlessly.
+  module.attr("STEPS_PER_NAT") = kStepsPerNat;
+  module.attr("MAX_ENTRY_SIZE") = kMaxEntrySize;
+  module.attr("MAX_ENTRY_COST") = kMaxEntryCost;
+  module.attr("FEATURES") = kFeatures;
+  module.attr("CLASS_FEATURES") = kClassFeatures;
+  module.attr("SIZE_CLASSES") = kSizeClasses;
+  module.attr("SUMMARIES") = kSummaries;
+  nb::class_<Scorer>(module, "Scorer")
+      .def(nb::init<bool, float, float, const nb::dict&>())
+      .def("features", features)
+      .def("summaries", summaries)
+      .def("find", find)
+      .def("merge", merge_row);
+  nb::class_<Pass>(module, "Pass")
+      .def(
+          "__init__",
+          [](Pass* self, const Scorer& scorer, Outputs outputs, Out<int64_t, 2> gains, Out<int64_t, 1> floors,
+             int64_t empty_cost, int64_t units_per_step, int workers) {
+            new (self) Pass{scorer.model, outputs, gains, floors, empty_cost, units_per_step, workers};
+          },
+          nb::keep_alive<1, 2>())
+      .def("costs", &Pass::costs)
+      .def("score", &Pass::score)
+      .def("members", &Pass::members)
+      .def("minima", &Pass::minima);
+}
+
+}  // namespace conformal::learned

@@ -1,0 +1,141 @@
+// The costs of a block of rows: of each label, of each catalogue entry, and the normaliser.
+//
+// Every entry is scored for every row, because the normaliser is a sum over them all. With the rows side by side that
+// takes one vector addition for each label of an entry.
+#pragma once
+
+#include <cmath>
+#include <vector>
+
+#include "features.h"
+
+namespace conformal::learned {
+
+class Block {
+ public:
+  explicit Block(const Model& model)
+      : model_(model),
+        features_(model),
+        costs_(model.n_labels() * (1 + kSizeClasses)),
+        entry_costs_(model.catalogue.entries.size()) {}
+
+  template <class Real>
+  void load(const Real* outputs, int rows) {
+    features_.load(outputs, rows);
+    evaluate();
+  }
+
+  // In steps. A combination's score is the normaliser, plus its labels' costs, plus what does not depend on the row.
+  int64_t normaliser(int lane) const { return normalisers_[lane]; }
+  int32_t label_cost(int64_t label, int lane) const { return costs_[label][lane]; }
+  int64_t entry_score(int64_t entry, int lane) const { return normalisers_[lane] + entry_costs_[entry][lane]; }
+  const Integers& entry_costs(int64_t entry) const { return entry_costs_[entry]; }
+
+  // What the pairwise search makes of an entry.
+  int64_t base_score(int64_t entry, int lane) const {
+    int64_t score = normalisers_[lane] + model_.catalogue.base_costs[entry];
+    for (const int32_t label : model_.catalogue.entries[entry]) score += costs_[label][lane];
+    return score;
+  }
+
+  // The first is the normaliser of independent labels, which the model corrects by a weighted sum of them all.
+  std::array<float, kSummaries> summaries(int lane) const {
+    const float expected = expected_[lane], gap = catalogue_gap(lane);
+    return {independent_[lane],
+            1.0f,
+            expected,
+            expected * expected,
+            quick_log(expected + 1e-3f),
+            concentration_[lane],
+            top_[lane],
+            softplus(gap + 6.0f),
+            softplus(gap + 3.0f),
+            softplus(gap),
+            softplus(gap - 3.0f)};
+  }
+
+ private:
+  static int32_t cost_of(float log_odds) {
+    return static_cast<int32_t>(within(log_odds, kMaxLabelCost) * -static_cast<float>(kStepsPerNat));
+  }
+
+  float catalogue_gap(int lane) const { return quick_log(catalogue_share_[lane] + 1e-26f); }
+
+  LANE_KERNEL void evaluate() {
+    cost_labels();
+    cost_entries();
+    const float lowest = model_.normaliser[kSummaries], highest = model_.normaliser[kSummaries + 1];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const auto summary = summaries(lane);
+      float correction = 0;
+      for (int term = 0; term < kSummaries; ++term) correction += model_.normaliser[term] * summary[term];
+      // Held to the range seen in fitting: too low a normaliser on one odd row would make its set enormous.
+      correction = larger(correction < highest ? correction : highest, lowest);
+      normalisers_[lane] = static_cast<int64_t>(static_cast<double>(summary[0] + correction) * kStepsPerNat);
+    }
+  }
+
+  void cost_labels() {
+    const int64_t c = model_.n_labels();
+    Floats independent{}, expected{}, concentration{}, top;
+    top.fill(-kMaxLabelCost);
+    Features::OfLabel features;
+    for (int64_t label = 0; label < c; ++label) {
+      features_.of(label, features);
+      const float offset = model_.label_weights[2 * label], slope = model_.label_weights[2 * label + 1];
+      Floats log_odds;
+      for (int lane = 0; lane < kLanes; ++lane) log_odds[lane] = offset + slope * features[0][lane];
+      add(model_.weights, features, log_odds);
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const float bounded = within(log_odds[lane], kMaxLabelCost), chance = sigmoid(bounded);
+        independent[lane] += softplus(bounded);
+        expected[lane] += chance;
+        concentration[lane] += chance * chance;
+        top[lane] = larger(top[lane], bounded);
+        costs_[label][lane] = cost_of(bounded);
+      }
+      for (int size_class = 0; size_class < kSizeClasses; ++size_class) {
+        Floats in_class = log_odds;
+        add(model_.class_weights.subspan(size_class * kClassFeatures, kClassFeatures), features, in_class);
+        Integers& costs = costs_[(1 + size_class) * c + label];
+        for (int lane = 0; lane < kLanes; ++lane) costs[lane] = cost_of(in_class[lane]);
+      }
+    }
+    independent_ = independent, expected_ = expected, concentration_ = concentration, top_ = top;
+  }
+
+  static void add(std::span<const float> weights, const Features::OfLabel& features, Floats& sums) {
+    for (size_t feature = 0; feature < weights.size(); ++feature) {
+      for (int lane = 0; lane < kLanes; ++lane) sums[lane] += weights[feature] * features[feature][lane];
+    }
+  }
+
+  void cost_entries() {
+    const Catalogue& catalogue = model_.catalogue;
+    const Floats independent = independent_;
+    Floats share{};
+    for (int64_t entry = 0; entry < catalogue.entries.size(); ++entry) {
+      const Labels labels = catalogue.entries[entry];
+      const Integers* costs = &costs_[std::min<size_t>(labels.size(), kSizeClasses) * model_.n_labels()];
+      Integers sums;
+      sums.fill(catalogue.costs[entry]);
+      for (const int32_t label : labels) {
+        for (int lane = 0; lane < kLanes; ++lane) sums[lane] += costs[label][lane];
+      }
+      for (int lane = 0; lane < kLanes; ++lane) {
+        share[lane] += rough_exp(static_cast<float>(sums[lane]) * (-1.0f / kStepsPerNat) - independent[lane]);
+      }
+      entry_costs_[entry] = sums;
+    }
+    catalogue_share_ = share;
+  }
+
+  const Model& model_;
+  Features features_;
+  std::vector<Integers> costs_;  // [1 + kSizeClasses, labels]: in any combination, then in an entry of each class.
+  std::vector<Integers> entry_costs_;
+  Floats independent_{}, expected_{}, concentration_{}, top_{}, catalogue_share_{};
+  std::array<int64_t, kLanes> normalisers_{};
+};
+
+}  // namespace conformal::learned

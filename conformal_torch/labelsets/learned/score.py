@@ -1,0 +1,117 @@
+"""The score that gives the smallest label sets: minus the log of a fitted probability of the whole combination."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Self
+
+import numpy as np
+from torch import Tensor
+
+from conformal_torch.inputs import Array, as_tensor
+from conformal_torch.labelsets.checks import LabelLists, checked_inputs, checked_names, checked_outputs, label_lists
+from conformal_torch.labelsets.learned.combinations import Combinations
+from conformal_torch.labelsets.learned.fitting import fit_model
+from conformal_torch.labelsets.learned.model import JointModel
+from conformal_torch.labelsets.learned.search import LearnedSearch
+from conformal_torch.labelsets.score import LabelScore
+from conformal_torch.state import State
+
+
+class LearnedInteractionScore(LabelScore, kind="learned_interaction_score"):
+    """About −log P(combination | outputs), under a joint model that corrects the classifier's outputs `[B, c]`.
+
+    The model recalibrates each label, in the light of the labels related to it, and adds terms for pairs, for the
+    number of labels, and for how often the exact combination occurs. Its search is exact. With few fitting rows it
+    stays close to `InteractionScore()`.
+
+    The guarantee holds however well the model fits, provided that no calibration row was used to fit it.
+
+    Args:
+        inputs: `"logits"` or `"probabilities"`; never guessed.
+        label_names: a name for each column.
+        seed: for the combinations that `fit` samples. The global random state is neither read nor changed.
+
+    >>> import torch
+    >>> labels = torch.tensor([[1, 1, 0], [0, 0, 1]]).repeat(200, 1)
+    >>> logits = 2.0 * labels - 1 + torch.randn(400, 3, generator=torch.Generator().manual_seed(0))
+    >>> score = LearnedInteractionScore(label_names=["cat", "dog", "fish"])
+    >>> score = score.fit(preds=logits[:300], target=labels[:300], train_target=labels[300:])
+    >>> score.region([[1.0, -0.2, -1.0]], threshold=2.0).members().names(0)
+    [['cat', 'dog']]
+    """
+
+    def __init__(self, inputs: str = "logits", label_names: Sequence[str] | None = None, seed: int = 0) -> None:
+        if not isinstance(seed, Integral) or seed < 0:
+            raise ValueError(f"seed must be a whole number that is not negative, got {seed!r}")
+        self.inputs = checked_inputs(inputs)
+        self.label_names = checked_names(label_names)
+        self.seed = int(seed)
+        self._model: JointModel | None = None
+
+    @property
+    def n_labels(self) -> int | None:
+        return None if self._model is None else len(self._model.penalty)
+
+    def fit(  # type: ignore[override]
+        self,
+        *,
+        target: Array,
+        preds: Array | None = None,
+        features: Array | None = None,
+        train_target: Array | None = None,
+    ) -> Self:
+        """Learns from held-out rows that will not calibrate, and returns self. After an error the old fit remains.
+
+        Args:
+            target: their 0/1 labels `[n, c]`, dense or sparse (torch or SciPy).
+            preds: the classifier's outputs `[n, c]` for them.
+            features: ignored.
+            train_target: the labels `[N, c]` of other rows, such as the classifier's training rows. Optional.
+        """
+        return super().fit(target=target, preds=preds, features=features, train_target=train_target)
+
+    def _fit(
+        self, *, target: Array, preds: Array | None, features: Array | None, train_target: Array | None = None
+    ) -> None:
+        if preds is None:
+            raise ValueError(
+                "LearnedInteractionScore learns from outputs on held-out rows: call fit(preds=..., target=..., "
+                "train_target=...). With labels alone, use InteractionScore"
+            )
+        preds, labels = as_tensor(preds, "preds"), label_lists(target)
+        shape = (len(labels.starts) - 1, labels.n_labels)
+        if preds.shape != shape:
+            raise ValueError(f"target has shape {shape}, but preds has shape {tuple(preds.shape)}")
+        checked_names(self.label_names, labels.n_labels)
+        outputs = checked_outputs(preds, labels.n_labels, self.inputs).numpy()
+        train = _other_rows(train_target, labels)
+        self._model = fit_model(outputs, _combinations(labels), train, self.inputs == "probabilities", self.seed)
+
+    def _search(self, outputs: Tensor) -> LearnedSearch:
+        assert self._model is not None
+        return LearnedSearch(self._model, outputs.numpy())
+
+    def state(self) -> State:
+        names = checked_names(self.label_names, self.n_labels)
+        return {"inputs": self.inputs, "label_names": names, "seed": self.seed, "model": self._model}
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        score = cls(state["inputs"], state["label_names"], state["seed"])
+        score._model = state["model"]
+        return score
+
+
+def _other_rows(train_target: Array | None, target: LabelLists) -> Combinations:
+    if train_target is not None:
+        train = label_lists(train_target, "train_target")
+        if train.n_labels != target.n_labels:
+            raise ValueError(f"train_target has {train.n_labels} labels, but target has {target.n_labels}")
+        # Counted twice, every fitting row would look like a repeat of an earlier one.
+        if not (train.starts.equal(target.starts) and train.labels.equal(target.labels)):
+            return _combinations(train)
+    return Combinations(np.zeros(1, np.int64), np.empty(0, np.int32))
+
+
+def _combinations(lists: LabelLists) -> Combinations:
+    return Combinations(lists.starts.numpy(), lists.labels.numpy())

@@ -1,0 +1,104 @@
+"""The search for the learned score: the pairwise search, united with a pass over the combinations seen in training."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from conformal_torch.labelsets.learned.model import JointModel, RowModel
+from conformal_torch.labelsets.search import Count, Effort, Listing, Minima, Row, Search
+from conformal_torch.protocols import Size
+
+_EXACT_COUNTS = 30.0  # Below e^30, a count can be recovered from its logarithm.
+
+
+@dataclass(frozen=True)
+class MergedListing(Listing):
+    """Both searches' members, merged when a row is asked for."""
+
+    model: RowModel
+    base: Listing
+    limit: int
+    starts: np.ndarray
+    """Row `r` has `entries[starts[r] : starts[r + 1]]` of the catalogue, with these `entry_scores`."""
+    entries: np.ndarray
+    entry_scores: np.ndarray
+
+    def row(self, index: int) -> Row:
+        own = slice(self.starts[index], self.starts[index + 1])
+        hits = self.entries[own], self.entry_scores[own]
+        return Row(*self.model.native.merge(*hits, *self.base.row(index), self.limit))
+
+
+@dataclass(frozen=True)
+class LearnedSearch(Search):
+    """Keeps only the outputs: costs take more memory than they do, and little time to make again."""
+
+    model: JointModel
+    outputs: np.ndarray
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n_labels", self.outputs.shape[1])
+
+    def __len__(self) -> int:
+        return len(self.outputs)
+
+    def select(self, rows: Tensor) -> Self:
+        return replace(self, outputs=self.outputs[rows.numpy()])
+
+    def score(self, target: Tensor, workers: int) -> Tensor:
+        catalogue, base = self.model.start(self.outputs, workers)
+        scores = np.empty(len(self))
+        catalogue.score(target.numpy(), scores)
+        return torch.minimum(base.score(target, workers), torch.from_numpy(scores))
+
+    def count(self, thresholds: Tensor, limit: int, effort: Effort) -> Count:
+        catalogue, base = self.model.start(self.outputs, effort.workers)
+        added = torch.from_numpy(catalogue.members(thresholds.numpy(), 0)[0])
+        count = base.count(thresholds, limit, effort)
+        total = count.value + added
+        return Count(total.clamp(max=limit), count.complete & (total <= limit))
+
+    def members(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing:
+        catalogue, base = self.model.start(self.outputs, effort.workers)
+        added, *best = catalogue.members(thresholds.numpy(), limit)
+        found = base.members(thresholds, limit, algorithm, effort)
+        total = found.counts + torch.from_numpy(added)
+        generated = found.generated + len(self.model.rows.arrays["entry_costs"])
+        complete = found.complete & (total <= limit)
+        listing = MergedListing(
+            total.clamp(max=limit), complete, found.ranked, generated, self.model.rows, found, limit, *best
+        )
+        # A search that was cut short may have missed members that the catalogue has.
+        for row in (~found.ranked).nonzero().flatten().tolist():
+            listing.counts[row] = len(listing.row(row).scores)
+        return listing
+
+    def size(self, thresholds: Tensor, effort: Effort) -> Size:
+        catalogue, base = self.model.start(self.outputs, effort.workers)
+        added = catalogue.members(thresholds.numpy(), 0)[0]
+        size = base.size(thresholds, effort)
+        log_sizes, exact, errors = size.log_size.tolist(), size.exact.tolist(), size.standard_error.tolist()
+        # One row at a time, because vectorised logarithms differ in the last bit by position in the batch.
+        for row, more in enumerate(added.tolist()):
+            if more and log_sizes[row] < _EXACT_COUNTS:
+                count = round(math.exp(log_sizes[row])) if exact[row] else math.exp(log_sizes[row])
+                log_sizes[row] = math.log(count + more)
+                if errors[row] < math.inf:
+                    errors[row] *= count / (count + more)
+        return Size(size.log_size.new_tensor(log_sizes), size.exact, size.standard_error.new_tensor(errors))
+
+    def minima(self, thresholds: Tensor | None, required: Tensor | None, effort: Effort) -> Minima:
+        catalogue, base = self.model.start(self.outputs, effort.workers)
+        on, off = np.empty(self.outputs.shape), np.empty(self.outputs.shape)
+        catalogue.minima(
+            np.full(len(self), math.inf) if thresholds is None else thresholds.numpy(),
+            np.full(len(self), -1) if required is None else required.contiguous().numpy(),
+            on,
+            off,
+        )
+        found = base.minima(thresholds, required, effort)
+        return Minima(found.on.minimum(torch.from_numpy(on)), found.off.minimum(torch.from_numpy(off)), found.complete)

@@ -1,0 +1,168 @@
+"""The terms of the joint model: which weight multiplies what, and how weights become costs.
+
+A combination's log probability, up to the row's normaliser, is its base utility plus its bonus where that is positive.
+
+    base   = its labels' features − repulsion of its pairs − a cost if it is empty − a convex cost of its size
+    bonus  = its labels' features by size class + how often it was seen + its pairs, of either sign; 0 if never seen
+
+The base has the form that the pairwise search needs, as long as the weights of its costs are not negative. It can
+still attract: a pair that repels less than the others is drawn together, since label costs absorb the common part.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Self
+
+import numpy as np
+import torch
+
+from conformal_torch.labelsets.learned._catalogue import (
+    CLASS_FEATURES,
+    FEATURES,
+    MAX_ENTRY_COST,
+    SIZE_CLASSES,
+    STEPS_PER_NAT,
+    SUMMARIES,
+)
+from conformal_torch.labelsets.learned.combinations import Combinations
+from conformal_torch.labelsets.learned.model import JointModel, RowModel
+from conformal_torch.labelsets.learned.statistics import NEVER_TOGETHER, PAIR_FEATURES, REPULSIONS, LabelStatistics
+from conformal_torch.labelsets.penalty import Penalty
+
+LOGIT, ONE, UNSEEN = 0, 1, 5
+"""Places among a label's features; see native/features.h."""
+
+_DEFAULT_WEIGHT = 2.0  # That of InteractionScore.
+_ENTRY_FEATURES = 5 + PAIR_FEATURES
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What fitting finds."""
+
+    shared: np.ndarray
+    """Laid out by `Terms`."""
+    of_labels: np.ndarray
+    """`[c, 2]`: each label's own offset, and slope on its logit."""
+    normaliser: np.ndarray
+    """Weights of a row's summaries, then the lowest and the highest sum allowed."""
+
+
+class Terms:
+    """The places of the shared weights. The cost of size bends upwards at each of `knots`."""
+
+    def __init__(self, knots: np.ndarray, probabilities: bool, scale: float = 1.0, shift: float = 0.0) -> None:
+        self.knots, self._reading = knots, (probabilities, scale, shift)
+        widths = [FEATURES, REPULSIONS, 1, len(knots), SIZE_CLASSES * CLASS_FEATURES, _ENTRY_FEATURES]
+        places = [slice(*ends) for ends in pairwise(accumulate(widths, initial=0))]
+        self.labels, self.pairs, self.empty, self.sizes, self.classes, self.entry = places
+        self.costs = slice(self.pairs.start, self.sizes.stop)
+        self.bonus = slice(self.classes.start, self.entry.stop)
+        self.width = self.entry.stop
+
+    @classmethod
+    def for_sizes(cls, sizes: np.ndarray, probabilities: bool) -> Self:
+        """With knots that suit combinations of these sizes."""
+        usual = np.quantile(np.append(sizes, 1), [0.5, 0.8, 0.95, 0.995]).astype(np.int64)
+        return cls(np.unique([1, 2, *np.maximum(usual, 1)]), probabilities)
+
+    def rescaled(self, scale: float, shift: float) -> Self:
+        return type(self)(self.knots, self._reading[0], scale, shift)
+
+    def default(self, n_labels: int) -> Weights:
+        """The weights that give `InteractionScore()`."""
+        shared = np.zeros(self.width)
+        shared[[LOGIT, UNSEEN, self.pairs.start + NEVER_TOGETHER]] = 1.0, -_DEFAULT_WEIGHT, _DEFAULT_WEIGHT
+        return Weights(shared, np.zeros((n_labels, 2)), np.zeros(SUMMARIES + 2))
+
+    def features(
+        self, statistics: LabelStatistics, candidates: Combinations, entries: np.ndarray, label_sums: np.ndarray
+    ) -> np.ndarray:
+        """float32 `[N, width]`, given each candidate's catalogue entry (or −1) and the sum of its labels' features."""
+        sizes, pairs = candidates.sizes, statistics.pair_sums(candidates, statistics.pair_features)
+        features = np.zeros((len(candidates), self.width), np.float32)
+        features[:, self.labels] = label_sums
+        features[:, self.pairs] = -pairs[:, :REPULSIONS]
+        features[sizes == 0, self.empty] = -1
+        features[:, self.sizes] = -np.maximum(sizes[:, None] - self.knots, 0)
+
+        seen = np.flatnonzero(entries >= 0)
+        first = self.classes.start + CLASS_FEATURES * (np.clip(sizes[seen], 1, SIZE_CLASSES) - 1)
+        features[seen[:, None], first[:, None] + np.arange(CLASS_FEATURES)] = label_sums[seen, :CLASS_FEATURES]
+        counts = statistics.entry_counts[entries[seen]]
+        frequency = [np.ones(len(seen)), counts > 1, np.log(counts), np.log(counts) ** 2, sizes[seen] == 0]
+        features[seen, self.entry] = np.column_stack([*frequency, pairs[seen]])
+        return features
+
+    def row_model(self, statistics: LabelStatistics, weights: Weights, *, with_entry_costs: bool = True) -> RowModel:
+        """Entry costs can be left out where only features and log odds are wanted."""
+        shared, entries = weights.shared, statistics.entries
+        base_costs = costs = np.zeros(len(entries))
+        if with_entry_costs:
+            rounded = _Costs(self, statistics, shared)
+            base_costs = rounded.of(entries)
+            no_labels = np.zeros((len(entries), FEATURES), np.float32)
+            features = self.features(statistics, entries, np.arange(len(entries)), no_labels)
+            costs = base_costs - _steps((features[:, self.entry] * shared[self.entry]).sum(axis=1))
+        limit = MAX_ENTRY_COST * STEPS_PER_NAT
+        arrays = statistics.arrays | {
+            "weights": shared[self.labels].astype(np.float32),
+            "label_weights": weights.of_labels.astype(np.float32),
+            "class_weights": shared[self.classes].astype(np.float32),
+            "normaliser": weights.normaliser.astype(np.float32),
+            "entry_costs": costs.clip(-limit, limit).astype(np.int32),
+            "entry_base_costs": base_costs.astype(np.int64),
+        }
+        return RowModel(*self._reading, arrays)
+
+    def joint_model(self, statistics: LabelStatistics, weights: Weights) -> JointModel:
+        costs = _Costs(self, statistics, weights.shared)
+        size_costs = costs.joining.copy()
+        size_costs[1:] += costs.empty
+        rows = self.row_model(statistics, weights)
+        return JointModel(rows, costs.penalty(), torch.from_numpy(size_costs / STEPS_PER_NAT), costs.empty)
+
+
+@dataclass(frozen=True)
+class _Costs:
+    """The base costs that do not depend on the row, in whole steps: both searches must agree on them exactly."""
+
+    terms: Terms
+    statistics: LabelStatistics
+    shared: np.ndarray
+
+    @cached_property
+    def pairs(self) -> np.ndarray:
+        return _steps((self.statistics.pair_features[:, :REPULSIONS] * self.shared[self.terms.pairs]).sum(axis=1))
+
+    @property
+    def empty(self) -> int:
+        return int(_steps(self.shared[self.terms.empty])[0])
+
+    @property
+    def joining(self) -> np.ndarray:
+        """The cost of the label that joins `k` others. The last one repeats."""
+        increases = np.zeros(self.terms.knots[-1] + 1)
+        increases[self.terms.knots] = _steps(self.shared[self.terms.sizes])
+        return increases.cumsum()
+
+    def of(self, combinations: Combinations) -> np.ndarray:
+        sizes = combinations.sizes
+        beyond_knots = np.maximum(sizes[:, None] - self.terms.knots, 0)
+        of_size = (beyond_knots * _steps(self.shared[self.terms.sizes])).sum(axis=1) + self.empty * (sizes == 0)
+        return of_size + self.statistics.pair_sums(combinations, self.pairs[:, None])[:, 0]
+
+    def penalty(self) -> Penalty:
+        c, differs = self.statistics.n_labels, self.pairs[:-1] != self.pairs[-1]
+        keys = self.statistics.pair_keys[differs]
+        keys = np.concatenate([keys, keys % c * c + keys // c])
+        order = keys.argsort()
+        listed = Combinations.of_cells(keys[order], c, c)
+        values = np.tile(self.pairs[:-1][differs], 2)[order] / STEPS_PER_NAT
+        diagonal, *arrays = map(torch.from_numpy, (np.zeros(c), listed.starts, listed.labels, values))
+        return Penalty(diagonal, float(self.pairs[-1]) / STEPS_PER_NAT, *arrays)
+
+
+def _steps(nats: np.ndarray) -> np.ndarray:
+    return np.rint(nats * STEPS_PER_NAT)
