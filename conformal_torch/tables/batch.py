@@ -70,6 +70,8 @@ class Batch:
             reader = self._reading.label_reader(positions, known, separator)
             reader.learn(self._block.cells(positions))
             cells, width = self._converted(positions, reader.one), len(positions)
+            if width == 1:
+                return list(map(list, cells))
             return [list(dict.fromkeys(chain(*cells[start : start + width]))) for start in range(0, len(cells), width)]
         marks = self._block.matrix(positions)
         if marks is None or marks.shape[1] != len(names) or not np.isin(marks, (0, 1)).all():

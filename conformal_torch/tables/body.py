@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 from typing import Any
 
 from conformal_torch.tables.cells import extent, folded, is_blank
 from conformal_torch.tables.errors import TableError, shown
 from conformal_torch.tables.source import Record
 
+_FENCE = ["```"]  # Ends a block that was copied from Markdown.
 _RULE = re.compile(r"\s*:?[-=]{2}[-=+:\s]*")
-_SUMMARY = re.compile(r"\s*((?:grand )?totals?|sum|average|mean):?\s*", re.IGNORECASE)
+_SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 _WORD = re.compile(r"[^\W\d]{2}")
 
 
@@ -20,14 +22,17 @@ def body(
     unit = "line" if delimiter else "row"
     headers = [_names(record.cells) for record in header] if width > 1 else []
     header_names = {each for names in headers for each in names}
-    summaries: set[str] = set()
+    # Few rows begin with one of these, so the others are spared the closer look.
+    header_leads = {str(cell).strip().lower() for record in header for cell in record.cells} | header_names
+    summaries = set(_SUMMARIES)
     summary = None
     for position, record in enumerate(records):
         cells = record.cells
-        if _is_fence(cells) or (position == 0 and _is_rule(cells)):
+        if cells == _FENCE or (position == 0 and _is_rule(cells)):
             continue
-        lead = next(cell for cell in cells if not is_blank(cell))
-        if isinstance(lead, str) and folded(lead) in header_names:  # Files that were joined end to end.
+        lead = next(filterfalse(is_blank, cells))
+        word = lead.strip().lower().removesuffix(":") if isinstance(lead, str) else ""
+        if word and word in header_leads:  # Files that were joined end to end.
             names = _names(cells)
             if names in headers:
                 continue
@@ -42,9 +47,9 @@ def body(
             _check_width(record, header[-1], width, name, delimiter)
         # A word that earlier rows begin with too is a value, such as the rating "average".
         summary = None
-        if isinstance(lead, str) and (word := _SUMMARY.fullmatch(lead)) and word[1].lower() not in summaries:
-            summaries.add(word[1].lower())
-            summary = (record.number, word[1]) if _is_numbers_beside(lead, cells) else None
+        if word in summaries:
+            summaries.remove(word)
+            summary = (record.number, lead) if _is_numbers_beside(lead, cells) else None
         yield record
     if summary:
         raise TableError(
@@ -55,11 +60,6 @@ def body(
 
 def _names(cells: Sequence[Any]) -> list[str]:
     return [folded(str(cell or "")) for cell in cells[: extent(cells)]]
-
-
-def _is_fence(cells: Sequence[Any]) -> bool:
-    """The end of a block that was copied from Markdown."""
-    return len(cells) == 1 and cells[0] == "```"
 
 
 def _is_rule(cells: Sequence[Any]) -> bool:

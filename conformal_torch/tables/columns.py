@@ -12,7 +12,7 @@ from conformal_torch.tables.source import Source
 Spec = str | Sequence[str]
 """A name, a pattern such as `logit_*`, several joined by commas, or a list of these."""
 
-_GAP = r"(?<![\s_])[\s_]+"  # Only from the start of a run, or a long one would be tried at each of its characters.
+_GAP = r"(?<![\s_])[\s_]++"  # A whole run, or a long one would be tried at each of its characters.
 
 
 class Selection(NamedTuple):

@@ -5,6 +5,8 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import compress
 from typing import Any
 
 from conformal_torch.tables import asrs
@@ -17,6 +19,7 @@ _SEPARATORS = (";", "|", "\n", ",")
 _STRING_LIST = re.compile(rf"(?:(?:{STRING})[\s,]*+)++")
 _ON = re.compile(r"1(?:[.,]0+)?(?:e\+00)?|true|t|yes|y|[x×✓✔☑✅]\ufe0f?", re.IGNORECASE)
 _OFF = re.compile(r"0(?:[.,]0+)?(?:e\+00)?|false|f|no|n|[-–☐]?", re.IGNORECASE)
+_REMEMBERED_CELLS, _LONGEST_REMEMBERED = 4096, 1000
 _NOTHING = ("none", "nan", "na", "n/a", "null", "-")
 
 
@@ -87,6 +90,8 @@ class LabelReader:
         self._learned: str | None = None
         self._pairs_are_vectors: bool | None = None
         self._is_asrs = is_asrs
+        # A column repeats its combinations. What a cell means may change once, when the separator is learned.
+        self._remembered = lru_cache(_REMEMBERED_CELLS)(lambda text, _separator: self._names(text))
 
     def learn(self, values: Sequence[Any]) -> None:
         """Without known labels, a column has one separator: the least ambiguous that its first joined cells hold."""
@@ -109,7 +114,11 @@ class LabelReader:
     def _entries(self, value: Any) -> list[Any]:
         return value if isinstance(value, list) else self._split(unwrapped(as_text(value)))
 
-    def one(self, value: Any) -> list[str]:
+    def one(self, value: Any) -> tuple[str, ...]:
+        is_short_text = isinstance(value, str) and len(value) <= _LONGEST_REMEMBERED
+        return self._remembered(value, self._learned) if is_short_text else self._names(value)
+
+    def _names(self, value: Any) -> tuple[str, ...]:
         entries = self._entries(value)
         if _is_vector(entries) and (len(entries) != 2 or self._pairs_are_vectors):
             if (
@@ -117,12 +126,12 @@ class LabelReader:
                 and len(entries) == len(self._known.names)
                 and (len(entries) > 1 or self._known.names != ["0"])
             ):
-                return [name for name, entry in zip(self._known.names, entries, strict=True) if int(entry)]
+                return tuple(compress(self._known.names, map(int, entries)))
             if len(entries) > 1:
                 cause = f"there are {len(self._known.names)} labels" if self._known else "nothing names the labels"
                 raise CellError(f"holds {len(entries)} zeros and ones, but {cause}")
         names = [name for name in map(as_text, entries) if name]
-        return list(dict.fromkeys(map(self._known.require, names) if self._known else names))
+        return tuple(dict.fromkeys(map(self._known.require, names) if self._known else names))
 
     def _split(self, text: str) -> list[Any]:
         if not text:

@@ -5,6 +5,7 @@ from conformal_torch.tables.errors import TableError
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_COLUMNS = 250_000
 MAX_JSON_ARRAY_CHARACTERS = 256_000_000
+MAX_SHEET_ROWS = 1_048_576
 MAX_WORKBOOK_BYTES = 2_000_000_000
 """After unpacking."""
 

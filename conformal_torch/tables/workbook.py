@@ -15,7 +15,7 @@ from openpyxl.utils.escape import unescape
 from conformal_torch.tables.cells import NO_RESULT, FormulaError, PaddedNumber, filled, folded
 from conformal_torch.tables.errors import TableError, listed, shown
 from conformal_torch.tables.header import find_header, headed_source, usual_names
-from conformal_torch.tables.limits import HEAD_ROWS, MAX_WORKBOOK_BYTES
+from conformal_torch.tables.limits import HEAD_ROWS, MAX_SHEET_ROWS, MAX_WORKBOOK_BYTES
 from conformal_torch.tables.sheet_marks import SheetMarks, find_marks
 from conformal_torch.tables.source import Record, Source
 
@@ -92,6 +92,8 @@ def _records(sheet: Any, name: str) -> Iterator[Record]:
         if not some:
             return
         for number, cells in some:
+            if number > MAX_SHEET_ROWS:
+                raise TableError(f"{name}: goes beyond row {MAX_SHEET_ROWS:,}, the last of a sheet. Save it as CSV")
             yield Record(number, cells, sum(len(cell) if isinstance(cell, str) else 8 for cell in cells))
 
 

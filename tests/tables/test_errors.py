@@ -64,7 +64,7 @@ CASES = [
     ("id,x\n1,-\n", X, ", line 2: column 'x' holds '-', which is not a number"),
     ("id,x\n1,[0.5 ... 1.5]\n", X, ", line 2: column 'x' holds '...': the array was shortened"),
     ("site,x\na,1\nb,2\nTotal,3\n", X, ", line 4: 'Total' looks like a summary of the rows above it"),
-    (as_xlsx(data=[["id", "x"], [1, 2], [], ["Average:", 2]]), X, ", row 4: 'Average' looks like a summary"),
+    (as_xlsx(data=[["id", "x"], [1, 2], [], ["Average:", 2]]), X, ", row 4: 'Average:' looks like a summary"),
     ("text,labels\na,b\nLabels,Text\nc,d\n", TEXTS, ", line 3: is a second header, whose columns differ"),
     ("id,labels,\n1,cat,\n2,cat,dog\n", KNOWN, ", line 3: has 'dog' in column 3, which has no name"),
     (as_xlsx(data=[["id", "labels"], [1, "cat", "dog"]]), KNOWN, ", row 2: has 'dog' in column 3, which has no name"),
@@ -130,7 +130,10 @@ def test_row_limit(tmp_path, monkeypatch, content):
         read(save(tmp_path, content), "texts", size=10)
 
 
-def test_workbook_limit(tmp_path, monkeypatch):
+def test_workbook_limits(tmp_path, monkeypatch):
+    monkeypatch.setattr(workbook, "MAX_SHEET_ROWS", 2)
+    with pytest.raises(TableError, match="goes beyond row 2"):
+        read(save(tmp_path, as_xlsx(data=[["text"], ["a"], ["b"]])), "texts")
     monkeypatch.setattr(workbook, "MAX_WORKBOOK_BYTES", 1000)
     with pytest.raises(TableError, match=r"bytes, and the limit is 1,000. Save it as CSV"):
         read(save(tmp_path, as_xlsx(data=[["text"]])), "texts")
