@@ -15,6 +15,14 @@ from conformal_torch.state import State, Storable
 _DEFAULT_OFFSET = 0.1  # Of the residuals' standard deviation.
 _NEGLIGIBLE_ERROR = 1e-3  # Likewise. It keeps the log of an exact prediction's error finite.
 _LARGEST_LOG_RATIO = 12.0
+_MOST_TIMES_DECILE = 100
+
+
+def robust_scales(rows: FittingRows) -> Tensor:
+    """`target_scales`, but at most a multiple of the residuals' top decile, so that a few wild values cannot set it."""
+    scales = target_scales(rows)
+    decile = rows.residuals.abs().sort(dim=0).values[len(rows.residuals) * 9 // 10]
+    return scales.where(decile == 0, torch.minimum(scales, _MOST_TIMES_DECILE * decile))
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +36,7 @@ class Difficulty(Storable, kind="copula_difficulty"):
     @classmethod
     def of(cls, rows: FittingRows, offset: float | None, training: Training) -> Self:
         """`offset` is β in the targets' units; None takes it from each target's residuals."""
-        scales = target_scales(rows)
+        scales = robust_scales(rows)
         logs = (rows.residuals.abs() / scales + _NEGLIGIBLE_ERROR).log()
         typical = logs.mean(dim=0)
         inputs = network_inputs(rows.preds, rows.features)

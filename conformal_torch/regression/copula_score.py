@@ -18,10 +18,9 @@ from conformal_torch.regression.checks import (
     fitting_rows,
 )
 from conformal_torch.regression.chunks import MEMORY_BUDGET, checked_budget
-from conformal_torch.regression.copula_difficulty import Difficulty
+from conformal_torch.regression.copula_difficulty import Difficulty, robust_scales
 from conformal_torch.regression.marginals import Marginals
 from conformal_torch.regression.network import Training
-from conformal_torch.regression.spread import target_scales
 from conformal_torch.state import State
 
 
@@ -149,7 +148,7 @@ class CopulaScore(Score, kind="copula_score"):
         return found
 
     def _marginals_of(self, rows: FittingRows, difficulty: Difficulty | None) -> Marginals:
-        sizes, scales = rows.residuals.abs(), target_scales(rows)
+        sizes, scales = rows.residuals.abs(), robust_scales(rows)
         # A target that is predicted without error has only its stand-in scale to give its interval a width.
         smallest = scales.where(sizes.amax(dim=0) < scales / 2, 1e-9 * scales)
         return Marginals.of(sizes / self._difficulties(difficulty, rows.preds, rows.features), smallest)

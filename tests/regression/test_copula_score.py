@@ -90,6 +90,17 @@ def test_degenerate_rows_give_finite_valid_boxes(kind, normalized):
 
 
 @BOTH
+def test_one_wild_fitting_value_leaves_the_boxes_their_size(scores, normalized):
+    fitting, rows = noisy_rows(1500), noisy_rows(500, seed=1)
+    fitting["target"][3, 0] = 1e20
+    clean, wild = (
+        predicted(ct.ConformalPredictor(score).calibrate(**rows), rows).half_widths.mean(dim=0)
+        for score in (scores[normalized], ct.CopulaScore(normalized).fit(**fitting))
+    )
+    torch.testing.assert_close(wild, clean, rtol=0.3, atol=0)
+
+
+@BOTH
 def test_more_targets_than_rows(normalized):
     score = ct.CopulaScore(normalized).fit(**noisy_rows(2, m=40))
     predictor = ct.ConformalPredictor(score).calibrate(**noisy_rows(30, m=40, seed=1))
