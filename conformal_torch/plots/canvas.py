@@ -16,7 +16,7 @@ GREY, PALE = "#666666", "#DDDDDD"
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 """Text properties under which a name such as `$5 to $10` is drawn as written."""
 
-_LONGEST_NAME = 40
+_LONGEST_NAME, _KEPT_START = 40, 12
 
 
 def axes_or_new(ax: "Axes | None", size: tuple[float, float] = (5.5, 4.0)) -> "Axes":
@@ -33,8 +33,7 @@ def axes_or_new(ax: "Axes | None", size: tuple[float, float] = (5.5, 4.0)) -> "A
 def shortened(name: object) -> str:
     """`name` on one line. A long one loses its middle, because related names often differ only at one end."""
     text = "".join(letter if letter.isprintable() else " " for letter in str(name))
-    half = _LONGEST_NAME // 2
-    return text if len(text) <= _LONGEST_NAME else f"{text[:half]}…{text[1 - half :]}"
+    return text if len(text) <= _LONGEST_NAME else f"{text[:_KEPT_START]}…{text[_KEPT_START + 1 - _LONGEST_NAME :]}"
 
 
 def numbers(values: Array, name: str, ndim: int = 1) -> np.ndarray:

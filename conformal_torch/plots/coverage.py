@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from fractions import Fraction
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -58,7 +59,7 @@ def coverage_by_level(
     ax.set(xlabel="Coverage asked for (1 − α)", ylabel="Coverage measured")
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_formatter(_percent)
-    ax.legend(loc="best", frameon=False)
+    ax.legend(loc="best", frameon=False, fontsize="small")
     canvas.open_frame(ax)
     return ax
 
@@ -73,10 +74,10 @@ def coverage_by_group(
     limit: int = 20,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The `limit` groups of lowest coverage, from each held-out row's `covered` flag and group.
+    """The `limit` worst groups, from each held-out row's `covered` flag and group.
 
-    `n_calibration` is one number, or `predictor.group_sizes` when each group has its own threshold. A group below its
-    band is marked; by chance, one in forty is. With `counts`, an entry is the mean over that many rows.
+    `n_calibration` is one number, or `predictor.group_sizes` when each group has its own threshold. Groups below
+    their band come first and are marked; by chance, one in forty is. With `counts`, an entry is a mean over rows.
 
     >>> ax = coverage_by_group([1, 1, 0, 1], ["day", "day", "night", "night"])
     >>> [label.get_text() for label in ax.get_yticklabels()]
@@ -90,13 +91,17 @@ def coverage_by_group(
     names, rows = list(numbered), np.bincount(group_of_entry, weights)
     present = np.flatnonzero(rows)
     coverage = np.bincount(group_of_entry, weights * values)[present] / rows[present]
-    worst = coverage.argsort(kind="stable")[:limit]
-    shown, coverage = present[worst], coverage[worst]
-    sizes = _calibration_sizes(n_calibration, [names[group] for group in shown])
-    low, high = np.array([sampling_band(level, round(n), size) for n, size in zip(rows[shown], sizes, strict=True)]).T
+    sizes = _calibration_sizes(n_calibration, [names[group] for group in present])
+    band = cache(partial(sampling_band, level))
+    low, high = np.array([band(max(1, round(n)), size) for n, size in zip(rows[present], sizes, strict=True)]).T
+    below = coverage < low - 1e-12
+    # Not by coverage alone: tiny groups that were unlucky would push out a large one that really fails.
+    worst = np.lexsort((coverage, ~below))[:limit]
+    shown, coverage, low, high, below = (each[worst] for each in (present, coverage, low, high, below))
 
     ax = canvas.axes_or_new(ax, (6.5, 1.5 + 0.26 * len(shown)))
-    places, below = np.arange(len(shown)), coverage < low - 1e-12
+    ax.use_sticky_edges = False
+    places = np.arange(len(shown))
     ax.barh(places, high - low, left=low, height=0.6, color=canvas.PALE, label=_BAND)
     ax.axvline(float(1 - level), color=canvas.GREY, linewidth=0.8, linestyle="--")
     ax.plot(coverage[~below], places[~below], "o", color=canvas.BLUE)
@@ -104,10 +109,9 @@ def coverage_by_group(
         ax.plot(coverage[below], places[below], "X", color=canvas.RED, markersize=8, label="Below the band")
     labels = [f"{canvas.shortened(names[group])} ({rows[group]:,.0f})" for group in shown]
     ax.set_yticks(places, labels, **canvas.LITERAL)
-    ax.use_sticky_edges = False
     ax.set_ylim(len(shown) - 0.5, -0.5)
     ax.xaxis.set_major_formatter(_percent)
-    cut = f", lowest {len(shown)} of {len(present):,} groups" if len(shown) < len(present) else ""
+    cut = f", worst {len(shown)} of {len(present):,} groups" if len(shown) < len(present) else ""
     ax.set(xlabel=f"Coverage{cut}", ylabel="Group (rows)")
     ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, fontsize="small", borderaxespad=0)
     canvas.open_frame(ax)

@@ -94,6 +94,8 @@ def combinations(
         lines = np.flatnonzero(column[used])
         colour = canvas.GREEN if is_truth[place] else canvas.BLUE
         ax.plot(np.full(len(lines), place), lines, "o-", color=colour, markersize=7, linewidth=1.5)
+        if not len(lines):
+            captions[place] += "\nnone"
         if is_truth[place]:
             ax.axvspan(place - 0.45, place + 0.45, color=colour, alpha=0.15, linewidth=0, zorder=0)
             captions[place] += "\ntruth"

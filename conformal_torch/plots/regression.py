@@ -12,6 +12,7 @@ from conformal_torch.protocols import Region
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_TRUE, _MISSED = "True value", "Missed"
 _ANGLES = np.linspace(0, 2 * np.pi, 80, endpoint=False)
 _CORNERS = np.array([[-1.0, -1.0], [1.0, -1.0], [1.0, 1.0], [-1.0, 1.0]])
 
@@ -22,7 +23,7 @@ def regions(
     *,
     dims: tuple[int, int] = (0, 1),
     target_names: Sequence[str] | None = None,
-    limit: int = 30,
+    limit: int = 15,
     label: str | None = None,
     color: Any = None,
     ax: "Axes | None" = None,
@@ -69,7 +70,7 @@ def regions(
         points = centres[row] + outline * (high[row] - low[row]) / 2
         name = canvas.shortened(label) if label and row == drawn[0] else None
         (patch,) = ax.fill(*points.T, edgecolor=color, linewidth=1, label=name)
-        patch.set_facecolor((*patch.get_edgecolor()[:3], 0.1))
+        patch.set_facecolor((*patch.get_edgecolor()[:3], min(0.1, 0.4 / len(drawn))))  # Overlaps stay pale.
     if len(drawn) < len(low):
         ax.plot([], [], " ", label=f"{len(low) - len(drawn)} empty or unbounded, not drawn")
     if truth is not None:
@@ -78,6 +79,8 @@ def regions(
         _mark_truth(ax, _plane(values, dims), centres, covered)
     ax.set_xlabel(canvas.shortened(names[dims[0]]) if targets > 1 else "Row", **canvas.LITERAL)
     ax.set_ylabel(canvas.shortened(names[dims[1] if targets > 1 else 0]), **canvas.LITERAL)
+    if targets > 2:
+        ax.set_title(f"Shadows on 2 of the {targets} targets", fontsize="medium")
     _legend(ax)
     canvas.open_frame(ax)
     return ax
@@ -101,14 +104,15 @@ def _unit_ellipse(covariance: np.ndarray, dims: tuple[int, int]) -> np.ndarray:
 def _mark_truth(ax: "Axes", points: np.ndarray, centres: np.ndarray, covered: np.ndarray) -> None:
     ax.plot(*np.stack([centres, points]).transpose(2, 0, 1), color=canvas.GREY, linewidth=0.6)
     if covered.any():
-        ax.plot(*points[covered].T, "o", color="black", markersize=3.5, label="True value")
+        ax.plot(*points[covered].T, "o", color="black", markersize=3.5, label=_TRUE)
     if not covered.all():
-        ax.plot(*points[~covered].T, "X", color=canvas.RED, markersize=7, label="Missed")
+        ax.plot(*points[~covered].T, "X", color=canvas.RED, markersize=7, label=_MISSED)
 
 
 def _legend(ax: "Axes") -> None:
     handles, labels = ax.get_legend_handles_labels()
-    entries = dict(zip(labels, handles, strict=True))  # A second method on the same axes repeats the markers.
+    # A second method on the same axes repeats the markers. They go last, once.
+    entries = dict(sorted(zip(labels, handles, strict=True), key=lambda entry: entry[0] in (_TRUE, _MISSED)))
     if entries:
         for text in ax.legend(entries.values(), entries.keys(), loc="best", fontsize="small").get_texts():
             text.set(**canvas.LITERAL)

@@ -57,8 +57,7 @@ def _histogram(ax: "Axes", decades: np.ndarray, weights: np.ndarray, known: np.n
     from matplotlib.ticker import MaxNLocator
 
     least, most = decades.min(), decades.max()
-    padding = max(0.0, 0.5 - (most - least)) / 2
-    edges = np.linspace(least - padding, most + padding, _BINS + 1)
+    edges = _edges(decades)
     heights = [np.histogram(decades[rows], edges, weights=weights[rows])[0] for rows in (known, ~known)]
     ax.stairs(heights[0], edges, fill=True, color=canvas.BLUE)
     if not known.all():
@@ -70,12 +69,24 @@ def _histogram(ax: "Axes", decades: np.ndarray, weights: np.ndarray, known: np.n
         ax.axvline(value, color="black", linewidth=1, linestyle=style, label=f"{name} {_written(value)}")
     if most - least > 2:
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    elif len(edges) <= 10 or edges[-1] - edges[0] < 0.49:  # Only counts have so few or such narrow bins.
+        ax.set_xticks(np.log10(np.rint(10 ** edges[: -1 : len(edges) // 7 + 1] + 0.5)))
     else:
         steps = [1, 2, 5] if most - least > 0.8 else [1, 1.5, 2, 3, 5, 7]
         ticks = np.add.outer(np.arange(math.floor(edges[0]), math.ceil(edges[-1]) + 1), np.log10(steps)).ravel()
         ax.set_xticks(ticks[(edges[0] - 0.02 <= ticks) & (ticks <= edges[-1] + 0.02)])
     ax.xaxis.set_major_formatter(lambda value, _: _written(value))
     ax.yaxis.set_major_locator(MaxNLocator(6, integer=True))
+
+
+def _edges(decades: np.ndarray) -> np.ndarray:
+    least, most = decades.min(), decades.max()
+    if least >= 0 and most < 4 and np.allclose(10**decades, np.rint(10**decades), rtol=1e-6):
+        # Small counts: a bin holds whole numbers, or it would be empty between 1 and 2.
+        firsts = np.unique(np.rint(np.logspace(least, most, _BINS, endpoint=False)))
+        return np.log10(np.append(firsts, np.rint(10**most) + 1) - 0.5)
+    padding = max(0.0, 0.5 - (most - least)) / 2
+    return np.linspace(least - padding, most + padding, _BINS + 1)
 
 
 def _written(decades: float) -> str:

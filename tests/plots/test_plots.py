@@ -57,11 +57,11 @@ def test_coverage_by_level_counts_p_values_above_alpha(ax):
     assert legend(ax)[-1] == "75.0% at α = 0.1"
 
 
-def test_groups_come_worst_first_and_only_those_below_their_band_are_marked(ax):
+def test_groups_below_their_band_come_first_and_only_they_are_marked(ax):
     groups, coverage, counts = ["fine", "low", 3, "best"], [0.9, 0.7, 0.5, 1], [500, 500, 2, 9]
     plots.coverage_by_group(coverage, groups, counts=counts, limit=3, ax=ax)
-    assert ticks(ax.get_yticklabels()) == ["3 (2)", "low (500)", "fine (500)"]
-    assert ax.lines[-1].get_xydata().tolist() == [[0.7, 1]] and "3 of 4" in ax.get_xlabel()
+    assert ticks(ax.get_yticklabels()) == ["low (500)", "3 (2)", "fine (500)"]
+    assert ax.lines[-1].get_xydata().tolist() == [[0.7, 0]] and "3 of 4" in ax.get_xlabel()
 
 
 def test_sizes_account_for_every_row_even_beyond_the_range_of_floats(ax):
@@ -69,6 +69,12 @@ def test_sizes_account_for_every_row_even_beyond_the_range_of_floats(ax):
     plots.size_distribution(log_sizes, exact=[1, 1, 1, 0, 1], counts=[2, 1, 2, 1, 1], ax=ax)
     assert legend(ax) == ["Estimated", "Median 10", "Mean 2.5 × 10⁹⁹⁹", "Empty: 2 of 7 rows", "Unbounded: 1 of 7 rows"]
     assert [patch.get_data().values.sum() for patch in ax.patches] == [3, 4]
+
+
+def test_small_counts_get_a_bar_each(ax):
+    plots.size_distribution(np.log([1, 1, 2, 4]), ax=ax)
+    ax.figure.draw_without_rendering()
+    assert ax.patches[0].get_data().values.tolist() == [2, 1, 0, 1] and ticks(ax.get_xticklabels()) == list("1234")
 
 
 @pytest.mark.filterwarnings("error")
