@@ -22,11 +22,10 @@ _GROUPS_NAMED_IN_A_WARNING = 5
 
 
 class Predictor(Storable, ABC):
-    """What all calibration rules share: the calibration scores, their groups, and storage.
+    """What all calibration rules share: the calibration scores, their groups, and storage."""
 
-    A rule says what it keeps of a calibration row (`scores`), which threshold those give (`_threshold_of`), and which
-    region that is (`predict`).
-    """
+    # A rule says what it keeps of a calibration row (`scores`), which threshold those give (`_threshold_of`), and which
+    # region that is (`predict`).
 
     def __init__(self, score: Score) -> None:
         if not isinstance(score, Score):

@@ -64,6 +64,10 @@ class Score(Storable, ABC):
     """Says how strange a candidate output is, given a model's output. Lower is more plausible.
 
     Any fixed score keeps the guarantee, provided that it learned nothing from the calibration rows.
+
+    A score of your own defines `score`, `region`, `is_fitted` and `_fit`, which `fit` calls. To be saved, it also has
+    a name, as in `class MyScore(ct.Score, kind="my_score")`, a `state()` that gives a dict of tensors and JSON values,
+    and a class method `from_state(state)`.
     """
 
     learns_from_preds: bool = True
