@@ -22,7 +22,7 @@ def to_units(costs: Tensor) -> Tensor:
 class Interactions:
     """`weight` · μ and the costs of a combination's size, in the search's units. Build it once for a fitted score.
 
-    `size_costs[k]` is added for the label that joins `k` others. It starts at 0 and never falls; its last entry repeats.
+    `size_costs[k]` is added for the label that joins `k` others. It starts at 0 and never falls; the last repeats.
     """
 
     def __init__(self, penalty: Penalty, weight: float = 1.0, size_costs: Tensor | None = None) -> None:

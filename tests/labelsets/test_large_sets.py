@@ -1,0 +1,113 @@
+"""Sets that cannot be listed, against closed forms and exact counts."""
+
+import math
+import signal
+import threading
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+
+import conformal_torch as ct
+from benchmarks.known_sizes import closed_forms, countable
+
+
+def independent(labels, **options):
+    return ct.InteractionScore(mu=torch.sparse_coo_tensor(size=(labels, labels), check_invariants=True), **options)
+
+
+@pytest.mark.parametrize("known", closed_forms(), ids=lambda known: known.name)
+def test_estimates_are_within_a_quarter_of_closed_forms(known):
+    size = known.sets.size()
+    assert not size.exact.item()
+    assert math.exp(size.log_size - known.log_size) == pytest.approx(1, abs=0.25)
+    assert abs(size.log_size - known.log_size) <= 5 * size.standard_error + 1e-3
+
+
+def test_estimates_are_within_a_quarter_of_exact_counts():
+    for known in countable(rows=4):
+        size = known.sets.size(max_steps=1)
+        assert not size.exact.any()
+        np.testing.assert_allclose((size.log_size - known.log_size).exp(), 1, atol=0.25)
+
+
+def test_an_estimate_depends_on_its_row_alone():
+    rng = np.random.default_rng(0)
+    sets = ct.InteractionScore().fit(target=rng.random((200, 60)) < 0.1).region(rng.normal(0, 0.3, (6, 60)), 45.0)
+    together = sets.size(workers=3)
+    assert not together.exact.any() and (together.standard_error > 0).all()
+    assert together.log_size.tolist() == [sets[row].log_size(workers=1).item() for row in range(6)]
+
+
+def test_the_best_members_of_a_huge_set_cost_little():
+    logits = -torch.rand(1, 130, generator=torch.Generator().manual_seed(0)).double() - 0.01
+    members = independent(130).region(logits, 1000.0).members(500)
+    sums = np.zeros(1)
+    for gain in (-logits[0]).tolist():  # The 500 lowest subset sums, one label at a time.
+        sums = np.sort(np.r_[sums, sums + gain])[:500]
+    np.testing.assert_allclose(members.scores(0) - members.scores(0)[0], sums, atol=1e-8)
+    assert members.ranked.item() and not members.complete.item() and members.generated.item() < 100 * 500
+
+
+@pytest.mark.parametrize("logit", [0.0, -1.0, 1.0])
+def test_ties_do_not_slow_the_best_members(logit):
+    members = independent(130).region(torch.full((1, 130), logit), 1000.0).members(1000)
+    flips = [0] + [1] * 130 + [2] * 869
+    np.testing.assert_allclose(members.scores(0) - members.scores(0)[0], np.multiply(flips, abs(logit)), atol=1e-8)
+    assert len(members[0].unique(dim=0)) == 1000
+    assert members.ranked.item() and members.generated.item() < 100 * 1000
+
+
+def test_many_conflicting_likely_labels_are_flagged():
+    rng = np.random.default_rng(0)
+    score = ct.InteractionScore().fit(target=rng.random((150, 200)) < 0.1)
+    sets = score.region(rng.normal(3, 0.1, (1, 200)), 500.0)
+    assert not sets.members(5, max_steps=10**5).ranked.item()
+    assert not sets.count(max_steps=10**5).complete.item()
+    certain, possible, complete = sets.label_bounds(max_steps=10**5)
+    assert not complete.item() and possible.all() and not certain.any()
+    assert "Cut short" in str(sets.explain(max_steps=10**5)[0])
+
+
+def test_a_hundred_thousand_labels_stay_sparse(tmp_path):
+    labels = 100_000
+    train = scipy.sparse.eye(labels, format="csr") + scipy.sparse.eye(labels, k=1, format="csr")
+    logits = torch.full((20, labels), -20.0)
+    logits[:, [500, 501, 70_000]] = 0.0
+    target = torch.zeros(20, labels, dtype=torch.bool)
+    target[:, 500] = True
+    ct.ConformalPredictor(ct.InteractionScore().fit(target=train)).calibrate(logits, target).save(tmp_path / "saved")
+    assert (tmp_path / "saved").stat().st_size < 40 * labels
+    members = ct.load(tmp_path / "saved").predict(logits[:1]).members()
+    assert sorted(members.indices(0)) == [[], [500], [500, 501], [501], [70_000]]
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "ecp", "caecp", "pbecp"])
+def test_a_deep_search_needs_no_deep_stack(algorithm):
+    labels = {"auto": 100_000, "pbecp": 3000}.get(algorithm, 1000)  # ECP takes labels^3 steps here.
+    sets, found = independent(labels).region(torch.full((1, labels), 20.0), 1.0), []
+    previous = threading.stack_size(2**18)
+    thread = threading.Thread(target=lambda: found.append(sets.members(5, algorithm, max_steps=10**11)))
+    thread.start()
+    thread.join()
+    threading.stack_size(previous)
+    assert found[0].indices(0) == [list(range(labels))]
+
+
+def test_output_beyond_the_memory_limit_is_refused():
+    with pytest.raises(ValueError, match="memory limit of 2 GiB"):
+        independent(130).region(torch.zeros(1000, 130), 1000.0).members(10**6)
+    assert independent(3).region(torch.zeros(1000, 3), 1000.0).members(10**12).complete.all()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("search", ["count", "members", "size", "label_bounds"])
+def test_ctrl_c_stops_a_search_that_would_never_end(search, workers):
+    rng = np.random.default_rng(0)
+    score = ct.InteractionScore().fit(target=rng.random((150, 400)) < 0.1)
+    sets = score.region(rng.normal(3, 0.1, (2, 400)), 1100.0)
+    limit = {"limit": 2**60} if search == "count" else {}
+    threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        getattr(sets, search)(workers=workers, max_steps=2**60, **limit)
