@@ -16,4 +16,3 @@ trainer:
   default_root_dir: runs/asrs
   max_epochs: 20
   devices: 1
-  log_every_n_steps: 20

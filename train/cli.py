@@ -14,7 +14,12 @@ from train.data import SplitData
 from train.finish import finish, summary
 from train.model import Model
 
-_TRAINER_DEFAULTS = {"max_epochs": 20, "default_root_dir": "runs/default", "enable_model_summary": False}
+_TRAINER_DEFAULTS = {
+    "max_epochs": 20,
+    "default_root_dir": "runs/default",
+    "enable_model_summary": False,
+    "log_every_n_steps": 10,
+}
 
 
 class TrainingCLI(LightningCLI):
@@ -65,6 +70,7 @@ def main(arguments: list[str] | None = None) -> int:
     with warnings.catch_warnings():
         # Batches are slices of tensors in memory, which worker processes would only slow down.
         warnings.filterwarnings("ignore", ".*does not have many workers")
+        warnings.filterwarnings("ignore", ".*LeafSpec")  # Between Lightning and torch; nothing a user can change.
         try:
             TrainingCLI(
                 Model,

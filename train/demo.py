@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import transformers
+
 from conformal_torch import cli as command
 from train import cli as training
 
@@ -58,6 +60,8 @@ def main() -> None:
     del sys.argv[1:]  # LightningCLI warns when it gets arguments both ways.
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    transformers.logging.set_verbosity_error()  # It would report that the new head is not trained yet.
+    transformers.logging.disable_progress_bar()
     text_demo(folder / "demo")
     regression_demo(folder / "synthetic")
     _heading(f"Done. Open {folder / 'demo' / 'report.html'} in a browser, and see docs/training.md for your own data.")

@@ -32,7 +32,7 @@ def embed(network: PreTrainedModel, tokens: dict[str, Tensor]) -> Tensor:
 
 
 def head_logits(network: PreTrainedModel, embeddings: Tensor) -> Tensor:
-    """The network's logits from `embed`'s result. Its own code runs the head, which each architecture builds its way."""
+    """The network's logits from `embed`'s result. Its own code runs the head, as architectures differ there."""
     encoder = network.base_model
     setattr(network, network.base_model_prefix, _SkippedEncoder(getattr(encoder, "pooler", None)))
     try:
@@ -45,7 +45,11 @@ def head_logits(network: PreTrainedModel, embeddings: Tensor) -> Tensor:
 def check_cut(network: PreTrainedModel, tokens: dict[str, Tensor]) -> None:
     """Refuses a network whose head reads more than the first token: its export would not match its training."""
     whole = network(**tokens).logits
-    if not torch.allclose(head_logits(network, embed(network, tokens)), whole, atol=1e-5):
+    try:
+        same = torch.allclose(head_logits(network, embed(network, tokens)), whole, atol=1e-5)
+    except (AttributeError, TypeError):  # The head asks the encoder for more than hidden states.
+        same = False
+    if not same:
         raise ValueError(
             f"{type(network).__name__} does not classify from its first token alone, so its embeddings cannot be "
             "cached: pass --model.frozen false"

@@ -1,0 +1,18 @@
+from pathlib import Path
+
+from train.demo import regression_demo, text_demo
+
+SMALL = ["--data.splits.validation=100", "--data.splits.calibration=100", "--data.splits.test=100", "--data.rows=600"]
+SMALL += ["--trainer.max_epochs=2", "--trainer.logger=false"]
+
+
+def test_the_text_demo_ends_with_sets_and_a_report(encoder, capsys):
+    text_demo(Path("demo"), [f"--model.encoder={encoder}", *SMALL])
+    assert capsys.readouterr().out.count("$ conformal-torch") == 3
+    assert "damaged item" in Path("demo/report.html").read_text(encoding="utf-8")
+
+
+def test_the_regression_demo_reports_on_both_shapes():
+    regression_demo(Path("demo"), SMALL)
+    assert "CopulaScore" in Path("demo/box.html").read_text(encoding="utf-8")
+    assert "LocalCovariance" in Path("demo/local-ellipsoid.html").read_text(encoding="utf-8")

@@ -1,0 +1,98 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+import torch
+
+import conformal_torch as ct
+from conformal_torch.weights import check_weights
+from tests.train.support import covers, evaluated, results
+from train.regression.model import Regressor
+
+CALIBRATION = "run/model/conformal.safetensors"
+PLAIN_SCORE = "--conformal.score=conformal_torch.CopulaScore"
+
+
+@pytest.fixture
+def table():
+    """Writes table.csv, with a time stamp, a constant, missing features, and targets on very different scales."""
+    generator = np.random.default_rng(0)
+    x, seconds, noise = generator.normal(size=(3, 600))
+    target = np.stack([1e6 * (x + 0.1 * noise), 1e-6 * (seconds + 0.1 * noise + 0.02 * generator.normal(size=600))], 1)
+    features = np.stack([x, 1.7e9 + seconds, np.ones(600)], axis=1)
+    features[::100, 0] = np.nan
+
+    def write():
+        lines = [",".join(map(str, row)).replace("nan", "") for row in np.hstack([features, target])]
+        Path("table.csv").write_text("\n".join(["x,time,one,target_big,target_small", *lines]))
+
+    write()
+    return features, target, write
+
+
+def test_the_synthetic_config_covers_and_logs_with_the_callback(fit):
+    sizes = ("--data.splits.validation=500", "--data.splits.calibration=999", "--data.splits.test=2000")
+    fit("synthetic", "--data.rows=6000", *sizes, "--checkpoint.filename={conformal/coverage:.2f}")
+
+    assert covers(results())
+    assert list(Path("run/checkpoints").glob("conformal/coverage=0.[89]*.ckpt"))
+
+
+def test_the_export_of_a_table_reproduces_the_calibrated_predictions(fit, table, capsys):
+    fit("table", "--data.path=table.csv", "--trainer.max_epochs=10")
+
+    assert results()["standardized_rmse"] < 0.25
+    model, predictor = Regressor.load("run/model"), ct.load(CALIBRATION)
+    check_weights(predictor, model)
+    saved = pyarrow.parquet.read_table("run/splits/test.parquet").to_pydict()
+    rows = [int(number) - 1 for number in saved["id"]]
+    features, target = torch.from_numpy(table[0][rows]), table[1][rows]
+    np.testing.assert_allclose(model(features)[:, 0], saved["pred_big"], atol=10)
+    regions = predictor.predict(model(features), features=model.standardize(features))
+    assert regions.contains(target).double().mean() == pytest.approx(results()["coverage"])
+    command = evaluated(capsys, f"--calibration={CALIBRATION}", "--data=run/splits/test.parquet")
+    assert command["coverage"] == pytest.approx(results()["coverage"])
+
+
+def test_missing_targets_are_counted_or_left_out(fit, table):
+    _, target, write = table
+    target[[4, 9], 1] = np.nan
+    write()
+    assert "2 of 600 rows lack a target, the first with id 5" in fit("table", "--data.path=table.csv", status=1)
+    fit("table", "--data.path=table.csv", "--data.drop_missing_targets=true", PLAIN_SCORE)
+    assert sum(results()["rows"].values()) == 598
+
+
+def test_too_few_calibration_rows_give_unbounded_regions(fit, table):
+    with pytest.warns(ct.ConformalWarning, match="needs at least 9"):
+        printed = fit("table", "--data.path=table.csv", "--data.splits.calibration=5", PLAIN_SCORE)
+    assert "unbounded" in printed
+    assert (results()["coverage"], results()["mean_size"]) == (1, None)
+
+
+def test_a_diverged_run_leaves_the_earlier_export(fit, table):
+    fit("table", "--data.path=table.csv", PLAIN_SCORE)
+    before = {path: path.read_bytes() for path in Path("run/model").iterdir()}
+    assert "diverged" in fit("table", "--data.path=table.csv", PLAIN_SCORE, "--model.learning_rate=1e30", status=1)
+    assert {path: path.read_bytes() for path in Path("run/model").iterdir()} == before
+
+
+def test_a_target_cannot_be_a_feature(fit, table):
+    printed = fit("table", "--data.path=table.csv", "--data.feature_columns=[x,target_big]", status=1)
+    assert "'target_big' is both a feature and a target" in printed
+
+
+def test_two_ranks_calibrate_on_each_row_once(table, pytestconfig, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
+    flags = ["--data.path=table.csv", "--data.splits.calibration=99", "--trainer.default_root_dir=run", PLAIN_SCORE]
+    flags += ["--trainer.devices=2", "--trainer.strategy=ddp_fork", "--trainer.max_epochs=2", "--trainer.logger=false"]
+    config = pytestconfig.rootpath / "configs" / "table.yaml"
+    subprocess.run([sys.executable, "-m", "train", "fit", f"--config={config}", *flags], check=True, timeout=300)
+
+    predictor = ct.load(CALIBRATION)
+    assert predictor.n_calibration == 99
+    check_weights(predictor, Regressor.load("run/model"))
+    assert results()["standardized_rmse"] < 0.9
