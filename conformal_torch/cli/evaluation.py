@@ -55,8 +55,8 @@ class Example:
     truth: list[str] | dict[str, float]
     answer: dict[str, Any]
     """The record that `predict` writes for this row."""
-    explanation: str
-    """What `predict --format text` prints for this row."""
+    p_value: float | None
+    """Of the truth. None for rules that have none."""
     region: "Region"
     """Of this row alone."""
     target: "Tensor"

@@ -134,8 +134,9 @@ class _SizeCounts:
 
 
 def size_text(size: float) -> str:
-    """A count or a volume, to three digits or to the whole number."""
-    return "unbounded" if math.isinf(size) else f"{size:,.0f}" if 100 <= size < 1e6 else f"{size:.3g}"
+    """A count or a volume, to three digits: the tally knows no more."""
+    size = float(f"{size:.3g}")
+    return "unbounded" if math.isinf(size) else f"{size:,.0f}" if 100 <= size < 1e6 else f"{size:g}"
 
 
 def _exp(log: float) -> float:
@@ -171,6 +172,7 @@ def _example(row: dict[str, Any], answerer: Answerer) -> Example:
     groups = None if row["group"] is None else [row["group"]]
     rows = Rows([row["id"]], np.zeros(1), preds, target, features, groups)
     region = answerer.region(rows)
+    p_value = getattr(answerer.predictor, "p_value", None)
     values = dict(zip(answerer.names, row["target"], strict=True))
     return Example(
         id=row["id"],
@@ -178,7 +180,7 @@ def _example(row: dict[str, Any], answerer: Answerer) -> Example:
         group=row["group"],
         truth=values if answerer.rule == "regression" else [name for name, on in values.items() if on],
         answer=answerer.records(rows, region)[0],
-        explanation=answerer.explanations(rows, region)[0],
+        p_value=None if p_value is None else float(p_value(preds, target, **answerer.context(rows))),
         region=region,
         target=target,
     )
