@@ -20,12 +20,12 @@ def peak_mib() -> float:
 
 
 def measure(score: ct.Score, new: Residuals) -> tuple[float, float]:
-    """Seconds, and how far the call raises the resident memory, in MiB."""
+    """CPU seconds, and how far the call raises the resident memory, in MiB."""
     ctypes.CDLL(None).malloc_trim(0)  # Memory that was freed earlier would be reused unseen.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present size.
-    before, start = peak_mib(), time.perf_counter()
+    before, start = peak_mib(), time.process_time()
     score.score(**vars(new))
-    return time.perf_counter() - start, peak_mib() - before
+    return time.process_time() - start, peak_mib() - before
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Local ellipsoids on one CPU thread, against a scikit-learn loop: `python -m benchmarks.ellipsoid_speed`."""
 
+import time
 import timeit
 from functools import partial
 from statistics import geometric_mean
@@ -23,7 +24,9 @@ def main() -> None:
         jobs = [partial(scores, fitting, new, k) for scores in (loop_scores, batched_scores)]
         with threadpool_limits(1):
             error = (jobs[1]() / jobs[0]() - 1).abs().max()
-            loop, batched = (1e6 / ROWS * min(timeit.repeat(job, number=1, repeat=3)) for job in jobs)
+            loop, batched = (
+                1e6 / ROWS * min(timeit.repeat(job, timer=time.process_time, number=1, repeat=3)) for job in jobs
+            )
         ratios.append(loop / batched)
         print(f"| {n:,}, {d}, {m}, {k} | {loop:,.0f} | {batched:.1f} | {ratios[-1]:.1f}× | {error:.0e} |", flush=True)
     print(f"\nGeometric mean: {geometric_mean(ratios):.1f}×, with {INSTRUCTIONS} instructions.")

@@ -18,6 +18,9 @@ from conformal_torch.regression.ellipsoids import Ellipsoids, squared_distances
 from conformal_torch.regression.radial import Radial
 from conformal_torch.state import State
 
+MOST_TARGETS = 4096
+"""One covariance of that many targets takes 128 MiB."""
+
 
 class EllipsoidScore(Score, kind="ellipsoid_score"):
     """The Mahalanobis distance √(rᵀΣ⁻¹r) of the residual r = target − preds.
@@ -77,6 +80,7 @@ class EllipsoidScore(Score, kind="ellipsoid_score"):
 
     def _fit(self, *, target: Array, preds: Array | None, features: Array | None) -> None:
         rows = fitting_rows(preds, target, features, needs_features=self.needs_features, drop_missing=self.drop_missing)
+        _refuse_too_many_targets(rows.preds)
         covariance = copy(self.covariance)
         covariance.fit(rows, density=self.density, memory_budget=self.memory_budget)
         self.covariance = covariance
@@ -148,6 +152,7 @@ class EllipsoidScore(Score, kind="ellipsoid_score"):
                 f"the score is not fitted: call fit({arguments}) first, on rows that will not calibrate it"
             )
         preds = checked_preds(preds, self.covariance.n_targets)
+        _refuse_too_many_targets(preds)
         features = checked_features(features, preds, self.covariance.n_features) if self.needs_features else None
         self.covariance.check(preds, features)
         return preds, features
@@ -160,3 +165,11 @@ class EllipsoidScore(Score, kind="ellipsoid_score"):
         for rows in row_chunks(len(preds), own + covariance.bytes_per_row(preds.device), self.memory_budget):
             shapes = covariance.shapes(preds[rows], None if features is None else features[rows].double())
             yield rows, preds[rows] if shapes.shift is None else preds[rows] + shapes.shift, shapes.factor
+
+
+def _refuse_too_many_targets(preds: Tensor) -> None:
+    if preds.shape[1] > MOST_TARGETS:
+        raise ValueError(
+            f"preds has {preds.shape[1]} targets, but an ellipsoid can have at most {MOST_TARGETS}: check that its "
+            "shape is [rows, targets], or use CopulaScore"
+        )

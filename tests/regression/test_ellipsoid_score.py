@@ -146,6 +146,7 @@ def test_a_fit_that_is_refused_keeps_the_old_one():
         (lambda: ct.EllipsoidScore(ct.LocalCovariance), "covariance must be"),
         (lambda: ct.EllipsoidScore(density="false"), "density must be True or False"),
         (lambda: ct.EllipsoidScore(memory_budget="1GB"), "memory_budget must be"),
+        (lambda: ct.EllipsoidScore().fit(**noisy_rows(3, m=50_000)), r"at most 4096.*\[rows, targets\]"),
         (lambda: ct.EllipsoidScore().score([0], [0]), r"not fitted: call fit\(preds=, target=\)"),
     ],
 )

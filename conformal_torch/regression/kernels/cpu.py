@@ -11,7 +11,7 @@ from conformal_torch.regression import _neighbors
 
 def tree_pays(n: int, d: int, k: int) -> bool:
     """Whether a k-d tree beats the scan. The scan's cost grows with `n`, the tree's with `k` and steeply with `d`."""
-    return d <= 10 and n > 1000 * (k + 10) * 2 ** (d / 2)
+    return d <= 10 and n > 500 * (k + 10) * 1.7**d
 
 
 def neighbor_search(points: Tensor, k: int) -> Callable[[Tensor, int], Tensor]:
