@@ -91,7 +91,8 @@ def cross_conformal(random: np.random.Generator, draws: int = 300) -> None:
             (x, new_x), (y, new_y) = np.split(x, [n]), np.split(y, [n])
             weights = np.linalg.lstsq(x[:40], y[:40], rcond=None)[0]
             split = ct.ConformalPredictor(score).calibrate(x[40:] @ weights, y[40:])
-            regions = {"split, 40 train and 20 calibrate": (split.predict(new_x @ weights, alpha=ALPHA), 1 - ALPHA)}
+            region: ct.Region = split.predict(new_x @ weights, alpha=ALPHA)
+            regions = {"split, 40 train and 20 calibrate": (region, 1 - ALPHA)}
             for k in (5, 20):
                 folds = np.arange(n) % k
                 models = np.stack(

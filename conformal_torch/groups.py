@@ -33,10 +33,13 @@ def group_names(groups: Array, rows: int) -> list[str]:
     if len(groups) != rows:
         raise ValueError(f"groups has {len(groups)} entries, but there are {rows} rows")
     entries = groups.tolist() if hasattr(groups, "tolist") else list(groups)
-    try:
-        names = {group: group_name(group) for group in dict.fromkeys(entries)}
-    except TypeError as error:
-        raise ValueError(f"groups must be strings or integers, one a row: {error}") from error
+    names: dict[object, str] = {}
+    for row, group in enumerate(entries):
+        try:
+            if group not in names:
+                names[group] = group_name(group)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"groups must be strings or integers, but row {row} has {group!r}") from error
     return [names[group] for group in entries]
 
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import partial
-from typing import Any, Self
+from typing import Any, Generic, Protocol, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,13 @@ from conformal_torch.protocols import Region, Score
 from conformal_torch.state import State, Storable
 
 _GROUPS_NAMED_IN_A_WARNING = 5
+_RegionT = TypeVar("_RegionT", bound=Region, covariant=True)
+
+
+class _ScoreOf(Protocol[_RegionT]):
+    """Lets editors and type checkers see which kind of region a predictor gives."""
+
+    def region(self, preds: Array, threshold: float | Array, *, features: Array | None = None) -> _RegionT: ...
 
 
 class Predictor(Storable, ABC):
@@ -38,6 +45,9 @@ class Predictor(Storable, ABC):
         self._calibration: dict[Group, Tensor] | None = None
         self._calibrated_fits: list[int] = []
         self._known_thresholds: dict[tuple[Group, Fraction], Tensor] = {}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({type(self.score).__name__}, n_calibration={self.n_calibration})"
 
     def scores(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
         """All that calibration needs of these rows: float64 `[B, ...]`. Keep these rather than the outputs."""
@@ -212,7 +222,7 @@ class Predictor(Storable, ABC):
             )
 
 
-class ConformalPredictor(Predictor, kind="conformal_predictor"):
+class ConformalPredictor(Predictor, Generic[_RegionT], kind="conformal_predictor"):
     """Split conformal prediction: the threshold is the ⌈(n+1)(1−α)⌉-th smallest of `n` calibration scores.
 
     A new row's region holds its target with probability at least 1 − α, if the calibration rows and the new row are
@@ -224,6 +234,9 @@ class ConformalPredictor(Predictor, kind="conformal_predictor"):
     18.0
     """
 
+    def __init__(self, score: _ScoreOf[_RegionT]) -> None:
+        super().__init__(cast(Score, score))
+
     def predict(
         self,
         preds: Array,
@@ -232,7 +245,7 @@ class ConformalPredictor(Predictor, kind="conformal_predictor"):
         features: Array | None = None,
         groups: Array | None = None,
         non_empty: bool = False,
-    ) -> Region:
+    ) -> _RegionT:
         """Each row's region at level `alpha`. Nothing is searched until the region is asked.
 
         With `non_empty`, a region that would be empty holds the row's best output instead, which only adds coverage.
@@ -243,7 +256,7 @@ class ConformalPredictor(Predictor, kind="conformal_predictor"):
             thresholds = torch.maximum(thresholds, self._floors(preds, features).cpu())
         region = self.score.region(preds, thresholds, features=features)
         region._p_values = self._ranking(groups, rows)
-        return region
+        return cast(_RegionT, region)
 
     def p_value(
         self, preds: Array, target: Array, *, features: Array | None = None, groups: Array | None = None
@@ -286,7 +299,7 @@ def _p_values(sorted_scores: list[Tensor], group_of_row: Tensor, scores: Tensor,
 
 
 def _too_few_rows(sizes: dict[Group, int], needed: int, alpha: Fraction) -> str:
-    need = f"alpha={float(alpha):g} needs at least {needed} calibration rows"
+    need = f"alpha={float(alpha)} needs at least {needed} calibration rows"
     if None in sizes:
         return f"{need}, but there are {sizes[None]}: every region is the whole space"
     named = [f"{group!r} has {size}" for group, size in list(sizes.items())[:_GROUPS_NAMED_IN_A_WARNING]]

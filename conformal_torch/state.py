@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-
-import conformal_torch
 
 State = dict[str, Any]
 """Values are JSON scalars, tensors, `Storable` objects, functions, and lists and string-keyed dicts of these."""
@@ -111,9 +110,10 @@ def decode(encoded: Encoded) -> Any:
 
 def _class_of(kind: str) -> type[Storable]:
     # The package's own classes load on first use, and name their kind only then.
-    for name in conformal_torch.__all__:
+    package = import_module("conformal_torch")
+    for name in package.__all__:
         if kind not in Storable._classes:
-            getattr(conformal_torch, name)
+            getattr(package, name)
     if kind not in Storable._classes:
         raise ValueError(f"it holds a {kind!r}: import the class of that kind, or upgrade conformal_torch")
     return Storable._classes[kind]

@@ -1,4 +1,4 @@
-"""Every score and rule, behind one interface. A new method gets one line in `METHODS` and is then held to the contract."""
+"""Every score and rule, behind one interface. A line in `METHODS` holds a new method to the contract."""
 
 import functools
 from collections.abc import Callable
@@ -109,7 +109,7 @@ METHODS = {
     "ellipsoid": Method(regression_rows, lambda: ct.EllipsoidScore()),
     "local_ellipsoid": Method(regression_rows, lambda: ct.EllipsoidScore(ct.LocalCovariance(neighbors=12))),
     "tuned_local_density": Method(regression_rows, lambda: ct.EllipsoidScore(ct.LocalCovariance("auto"), density=True)),
-    "learned_density": Method(regression_rows, lambda: ct.EllipsoidScore(ct.LearnedCovariance(), density=True)),
+    "learned_density": Method(regression_rows, lambda: ct.EllipsoidScore(ct.LearnedCovariance(hidden=8), density=True)),
     "predicted_ellipsoid": Method(regression_rows, lambda: ct.EllipsoidScore(ct.PredictedCovariance("std"))),
     "box": Method(regression_rows, lambda: ct.CopulaScore()),
     "normalized_box": Method(regression_rows, lambda: ct.CopulaScore(normalized=True)),

@@ -5,6 +5,7 @@ import inspect
 import io
 import itertools
 import math
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -171,6 +172,11 @@ def test_non_empty_regions_hold_something_and_lose_nothing(method):
     predictor, rows = example(method)
     plain, filled = (method.predict(predictor, rows, alpha=0.95, non_empty=option) for option in (False, True))
     assert (filled.threshold >= plain.threshold).all()
+    scores = predictor.scores(rows.preds, rows.target, features=rows.features)
+    held = filled.recall(rows.target) if method.rule == "RecallPredictor" else filled.contains(rows.target).double()
+    assert_identical(
+        predictor._covered_non_empty(scores, predictor._floors(rows.preds, rows.features), 0.95, None), held
+    )
     if method.rows is label_rows:
         assert filled.log_size().min() >= 0
     else:
@@ -191,6 +197,21 @@ def test_a_row_does_not_depend_on_its_batch_the_threads_or_autocast(method):
         torch.set_num_threads(threads)
 
 
+@pytest.mark.gpu
+@every_method
+def test_results_are_on_the_device_of_the_inputs(method, tmp_path):
+    predictor, rows = method.calibrated(method.rows(60, 2), groups=["a", 7] * 30), method.rows(8, 3)
+    on_gpu = method.calibrated(method.rows(60, 2).map(torch.Tensor.cuda), groups=["a", 7] * 30)
+    on_gpu.save(tmp_path / "file")
+    expected = {name: each.cuda() for name, each in method.results(predictor, rows, groups=[7, "a"] * 4).items()}
+    for each in (on_gpu, ct.load(tmp_path / "file").to("cuda")):
+        torch.testing.assert_close(method.results(each, rows.map(torch.Tensor.cuda), groups=[7, "a"] * 4), expected)
+    if not method.is_cross:
+        assert method.predict(
+            on_gpu, rows.map(torch.Tensor.cuda), alpha=0.9, groups=[7] * 8, non_empty=True
+        ).threshold.is_cuda
+
+
 @every_method
 def test_files_and_checkpoints_give_identical_results(method, tmp_path):
     predictor, rows = method.calibrated(method.rows(60, 2), groups=["a", 7] * 30), method.rows(8, 3)
@@ -199,7 +220,9 @@ def test_files_and_checkpoints_give_identical_results(method, tmp_path):
     torch.save([encoded.tree, encoded.tensors], checkpoint)
     checkpoint.seek(0)
     expected = method.results(predictor, rows, groups=[7, "a"] * 4)
-    for loaded in (ct.load(tmp_path / "file").to("cpu"), decode(Encoded(*torch.load(checkpoint, weights_only=True)))):
+    restored = decode(Encoded(*torch.load(checkpoint, weights_only=True)))
+    sent_to_a_worker = pickle.loads(pickle.dumps(predictor))
+    for loaded in (ct.load(tmp_path / "file").to("cpu"), restored, sent_to_a_worker):
         assert type(loaded) is type(predictor) and encode(loaded).tree == encoded.tree
         assert_identical(method.results(loaded, rows, groups=[7, "a"] * 4), expected)
 

@@ -84,6 +84,11 @@ def test_unusable_groups_are_refused(groups):
         calibrated(one_to(2), groups)
 
 
+def test_a_missing_group_is_reported_with_its_row():
+    with pytest.raises(ValueError, match="row 2 has nan"):
+        calibrated(one_to(3), np.array([1, 1, math.nan]))
+
+
 def test_groups_must_be_given_both_times_or_never():
     with pytest.raises(ValueError, match="calibrated with groups"):
         calibrated(one_to(20), [0] * 20).predict([0.0])

@@ -97,7 +97,7 @@ def coverage_by_group(
     below = coverage < low - 1e-12
     # Not by coverage alone: tiny groups that were unlucky would push out a large one that really fails.
     worst = np.lexsort((coverage, ~below))[:limit]
-    shown, coverage, low, high, below = (each[worst] for each in (present, coverage, low, high, below))
+    shown, coverage, low, high, below = present[worst], coverage[worst], low[worst], high[worst], below[worst]
 
     ax = canvas.axes_or_new(ax, (6.5, 1.5 + 0.26 * len(shown)))
     ax.use_sticky_edges = False
@@ -132,5 +132,5 @@ def _shares(values: Array, name: str) -> np.ndarray:
     return shares
 
 
-def _percent(share: float, _position: int) -> str:
+def _percent(share: float, _position: float) -> str:
     return f"{100 * share:.4g}%" if share < 1 + 1e-9 else ""

@@ -89,7 +89,8 @@ def combinations(
         used = used[np.lexsort((columns[:, used].argmax(axis=0), -columns[:, used].sum(axis=0)))]
 
     ax = canvas.axes_or_new(ax, (3.2 + 0.36 * len(columns), 1.4 + 0.28 * min(len(used), 80)))
-    ax.scatter(*np.indices((len(columns), len(used))).reshape(2, -1), s=22, color=canvas.PALE, linewidths=0)
+    across, down = np.indices((len(columns), len(used)))
+    ax.scatter(across, down, s=22, color=canvas.PALE, linewidths=0)
     for place, column in enumerate(columns):
         lines = np.flatnonzero(column[used])
         colour = canvas.GREEN if is_truth[place] else canvas.BLUE

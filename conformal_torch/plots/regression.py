@@ -69,8 +69,8 @@ def regions(
         outline = _CORNERS if shape is None else _unit_ellipse(shape[row].cpu().numpy(), dims)
         points = centres[row] + outline * (high[row] - low[row]) / 2
         name = canvas.shortened(label) if label and row == drawn[0] else None
-        (patch,) = ax.fill(*points.T, edgecolor=color, linewidth=1, label=name)
-        patch.set_facecolor((*patch.get_edgecolor()[:3], min(0.1, 0.4 / len(drawn))))  # Overlaps stay pale.
+        fill = (color, min(0.1, 0.4 / len(drawn)))  # Overlaps stay pale.
+        ax.fill(*points.T, edgecolor=color, facecolor=fill, linewidth=1, label=name)
     if len(drawn) < len(low):
         ax.plot([], [], " ", label=f"{len(low) - len(drawn)} empty or unbounded, not drawn")
     if truth is not None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -38,11 +38,12 @@ class CrossConformalPredictor(Predictor, kind="cross_conformal_predictor"):
     """
 
     def __init__(self, score: Score | Sequence[Score]) -> None:
-        self._given_scores = list(score) if isinstance(score, list | tuple) else [score]
-        for each in self._given_scores or [score]:
+        given: list[Any] = list(score) if isinstance(score, list | tuple) and score else [score]
+        for each in given:
             if not isinstance(each, Score):
                 raise ValueError(f"score must be a Score, or a list of one for each fold, got {each!r}")
-        super().__init__(self._given_scores[0])
+        super().__init__(given[0])
+        self._given_scores: list[Score] = given
         self._n_folds = 0
 
     def scores(
