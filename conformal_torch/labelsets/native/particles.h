@@ -73,10 +73,17 @@ class Particles {
   CONFORMAL_VECTORISED void decide(const Tilt& tilt, int32_t j, uint32_t seed) {
     Values pairs, sized{};
     for (int p = 0; p < kCount; ++p) pairs[p] = tilt.rest * on_[p];
-    for (const auto& link : tilt.earlier(j)) {
-      const States& other = states_[link.other];
-      const double change = link.change;
-      for (int p = 0; p < kCount; ++p) pairs[p] += other[p] ? change : 0;
+    // Links of one cost, which under the never-together mu is all of them, are counted in bytes and priced once.
+    for (auto links = tilt.earlier(j); !links.empty();) {
+      const double change = links[0].change;
+      States met{};
+      size_t taken = 0;
+      for (; taken < std::min<size_t>(links.size(), UINT8_MAX) && links[taken].change == change; ++taken) {
+        const States& other = states_[links[taken].other];
+        for (int p = 0; p < kCount; ++p) met[p] += other[p];
+      }
+      for (int p = 0; p < kCount; ++p) pairs[p] += change * met[p];
+      links = links.subspan(taken);
     }
     if (tilt.size_costs.size() > 1) {
       for (int p = 0; p < kCount; ++p) sized[p] = tilt.size_cost(on_[p]);
