@@ -1,11 +1,14 @@
 """What the command says about each row: a record for programs, or a few lines for a person."""
 
+import gc
 import math
 from argparse import Namespace
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,9 +68,10 @@ class Answerer:
             "recall": self._label_lists,
             "regression": self._regions,
         }
-        columns = {"id": rows.ids, "group": rows.groups, **columns_of[self.rule](region)}
-        lines = zip(*(columns[field] for field in self.fields), strict=True)  # type: ignore[misc]
-        return [dict(zip(self.fields, line, strict=True)) for line in lines]
+        with _collector_paused():
+            columns: dict[str, Any] = {"id": rows.ids, "group": rows.groups, **columns_of[self.rule](region)}
+            lines = zip(*(columns[field] for field in self.fields), strict=True)
+            return [dict(zip(self.fields, line, strict=True)) for line in lines]
 
     def explanations(self, rows: Rows, region: Any) -> list[str]:
         """A few lines a row, for a person."""
@@ -84,12 +88,8 @@ class Answerer:
             # An estimate may fall short of what was listed.
             log_size[~members.complete] = torch.maximum(size.log_size, log_size[~members.complete])
             exact[~members.complete] = size.exact
-        every = range(len(sets))
-        # One call for the whole shard: row by row, p-values would take longer than the search.
-        scores = torch.cat([members.scores(row) for row in every])
-        p_values = iter(sets._p_values(scores, torch.repeat_interleave(members.counts)).tolist())
         columns = {
-            "sets": [[{"labels": labels, "p_value": next(p_values)} for labels in members.names(row)] for row in every],
+            "sets": self._listed(members),
             "complete": members.complete.tolist(),
             **_sizes(log_size, exact),
             "certain": self._named(bounds.certain),
@@ -103,6 +103,17 @@ class Answerer:
                 cut or not each.complete for cut, each in zip(columns["cut_short"], explanations, strict=True)
             ]
         return columns
+
+    def _listed(self, members: Any) -> list[list[Record]]:
+        """Names and p-values for the whole shard at once: row by row, they would take longer than the search."""
+        rows = [members._listing.row(row) for row in range(len(members))]
+        scores = torch.from_numpy(np.concatenate([row.scores for row in rows]))
+        p_values = members._p_values(scores, torch.repeat_interleave(members.counts)).tolist()
+        names = list(map(self.names.__getitem__, np.concatenate([row.labels for row in rows]).tolist()))
+        lengths = np.concatenate([row.starts[1:] - row.starts[:-1] for row in rows])
+        spans = pairwise([0, *lengths.cumsum().tolist()])
+        listed = ({"labels": names[start:end], "p_value": p} for (start, end), p in zip(spans, p_values, strict=True))
+        return [list(islice(listed, count)) for count in members.counts.tolist()]
 
     def _label_boxes(self, boxes: Any) -> dict[str, Sequence[Any]]:
         undecided = (boxes.possible & ~boxes.certain).sum(dim=1).tolist()
@@ -132,6 +143,18 @@ class Answerer:
     def _named(self, labels: Tensor) -> list[list[str]]:
         names = map(self.names.__getitem__, labels.nonzero()[:, 1].tolist())
         return [list(islice(names, count)) for count in labels.sum(dim=1).tolist()]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Records are many small lists without cycles, and searching them for garbage would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _sizes(log_size: Tensor, exact: Tensor) -> dict[str, Sequence[Any]]:

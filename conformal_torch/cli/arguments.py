@@ -73,7 +73,13 @@ def _calibrate(command: argparse.ArgumentParser) -> None:
     add("--fit", metavar="FILE", help="other held-out rows, for a score that learns from the model's outputs")
     add("--fit-share", type=_share, metavar="SHARE", help="without --fit, fit on this share of --data (default: 0.5)")
     add("--hold-out", type=_share, metavar="SHARE", help="keep this share of --data for evaluate on the same table")
-    add("--seed", type=_at_least(0), default=0, metavar="N", help="of those two random splits (default: 0)")
+    add(
+        "--seed",
+        type=_whole_number(0, 2**32 - 1),
+        default=0,
+        metavar="N",
+        help="of those two random splits (default: 0)",
+    )
 
     add = command.add_argument_group("method").add_argument
     add(
@@ -102,7 +108,12 @@ def _calibrate(command: argparse.ArgumentParser) -> None:
         help="predicted-ellipsoid: what --features holds: covariance (default), scale_tril, precision, variance or std",
     )
     add("--label-names", metavar="A,B|FILE", help="the labels in the order of a list column; a file has one a line")
-    add("--max-length", type=_at_least(1), metavar="N", help="tokens read of each text (default: the model's window)")
+    add(
+        "--max-length",
+        type=_whole_number(1),
+        metavar="N",
+        help="tokens read of each text (default: the model's window)",
+    )
 
 
 def _predict(command: argparse.ArgumentParser) -> None:
@@ -117,7 +128,12 @@ def _predict(command: argparse.ArgumentParser) -> None:
         choices=("jsonl", "csv", "parquet", "text"),
         help="default: as --output is named, or else jsonl; text for --text on a terminal",
     )
-    add("--limit", type=_at_least(1), metavar="N", help="the most sets listed a row (default: 100; CSV 10; text 5)")
+    add(
+        "--limit",
+        type=_whole_number(1, 1_000_000),
+        metavar="N",
+        help="the most sets listed a row (default: 100; CSV 10; text 5)",
+    )
     add("--explain", action="store_true", help="add confidence, credibility and the labels that exclude each other")
     _using_a_calibration(command)
 
@@ -161,16 +177,18 @@ def _reading(command: argparse.ArgumentParser) -> None:
     add("--delimiter", metavar="CHAR", help="between the cells of a CSV file")
     add("--decimal", choices=(".", ","), metavar="CHAR", help="the decimal mark, . or ,")
     add("--sheet", metavar="NAME", help="of an xlsx file")
-    add("--header-row", type=_at_least(1), metavar="N", help="the line that holds the column names")
+    add("--header-row", type=_whole_number(1), metavar="N", help="the line that holds the column names")
 
 
 def _running(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("running").add_argument
     add("--device", metavar="NAME", help="such as cpu or cuda:1 (default: a GPU if there is one)")
-    add("--batch-size", type=_at_least(1), default=32, metavar="N", help="texts per call of the model (default: 32)")
+    add(
+        "--batch-size", type=_whole_number(1), default=32, metavar="N", help="texts per call of the model (default: 32)"
+    )
     add(
         "--shard-rows",
-        type=_at_least(SMALLEST_SHARD),
+        type=_whole_number(SMALLEST_SHARD),
         metavar="N",
         help="rows held in memory, and handed to a rank, at once (default: 8 batches of text, or 1024 saved outputs)",
     )
@@ -185,10 +203,10 @@ def _share(text: str) -> float:
     raise argparse.ArgumentTypeError(f"must be a number strictly between 0 and 1, such as 0.1, got {text!r}")
 
 
-def _at_least(smallest: int) -> Callable[[str], int]:
+def _whole_number(smallest: int, largest: int = 10**9) -> Callable[[str], int]:
     def convert(text: str) -> int:
-        if not text.isdecimal() or int(text) < smallest:
-            raise argparse.ArgumentTypeError(f"must be a whole number of at least {smallest}, got {text!r}")
+        if not text.isdecimal() or not smallest <= int(text) <= largest:
+            raise argparse.ArgumentTypeError(f"must be a whole number from {smallest} to {largest:,}, got {text!r}")
         return int(text)
 
     return convert

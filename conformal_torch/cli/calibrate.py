@@ -129,12 +129,15 @@ def _fit_and_calibrate(predictor: Predictor, source: Source, arguments: Namespac
     elif not score.is_fitted:
         score.fit(target=torch.zeros(1, len(layout.names)) if train_labels is None else train_labels)
 
-    scores, groups = [], []
+    scores, groups, any_label = [], [], False
     for rows in filter(None, parts):
         scores.append(predictor.scores(rows.preds, rows.target, features=rows.features).cpu())
         groups.append(rows.groups)
+        any_label = any_label or bool(rows.target is not None and rows.target.any())
     if not scores:
         raise ValueError(f"{source.name} has too few rows: none is left to calibrate on")
+    if not any_label and not layout.is_regression:
+        warn(f"no row of {source.name} has a label: if their column is another, name it with --label-column")
     predictor.calibrate_scores(predictor.join_scores(scores), groups=joined(groups))
     used, fitted = overlap.distinctive(seen.digests), overlap.distinctive(learned.digests)
     for path, others in ((arguments.train, overlap.distinctive(trained.digests)), (fit_path, fitted)):

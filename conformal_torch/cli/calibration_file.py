@@ -9,6 +9,7 @@ import safetensors
 from conformal_torch.cli.arguments import DEFAULT_ALPHA
 from conformal_torch.cli.console import some
 from conformal_torch.cli.devices import choose_device, scoring_device
+from conformal_torch.cli.methods import flags_of
 from conformal_torch.cli.model import TextModel, is_hub_name
 from conformal_torch.errors import StaleCalibrationError, warn
 from conformal_torch.predictor import Predictor
@@ -108,7 +109,8 @@ def _published(arguments: Namespace, missing: Path) -> Path:
 def _check_weights(predictor: Predictor, model: TextModel, path: Path, arguments: Namespace) -> None:
     if predictor.fingerprint is None:
         warn(f"{path} does not say which weights it was made with, so nothing checks that they are {model.name}'s")
-    advice = f"Recalibrate with: {_calibrate_command(arguments)} (or pass --allow-stale, which voids the guarantee)"
+    command = _calibrate_command(arguments, *flags_of(predictor))
+    advice = f"Recalibrate with: {command} (or pass --allow-stale, which voids the guarantee)"
     try:
         check_weights(predictor, model.module, advice=advice)
     except StaleCalibrationError as error:
@@ -117,10 +119,10 @@ def _check_weights(predictor: Predictor, model: TextModel, path: Path, arguments
         warn(f"{path} is stale: it was made with other weights, so the coverage guarantee does not hold")
 
 
-def _calibrate_command(arguments: Namespace) -> str:
+def _calibrate_command(arguments: Namespace, *flags: str) -> str:
     words = ["conformal-torch", "calibrate"]
     if arguments.model:
         words += ["--model", arguments.model, "--train", "TRAINING_ROWS"]
     if arguments.calibration:
         words += ["--calibration", str(arguments.calibration)]
-    return shlex.join([*words, "--data", "HELD_OUT_ROWS"])
+    return shlex.join([*words, "--data", "HELD_OUT_ROWS", *flags])

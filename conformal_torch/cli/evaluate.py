@@ -55,6 +55,8 @@ def run(arguments: Namespace) -> None:
                 account_for_missing_targets(tally.without_target, tally.first_without_target, arguments)
                 if not tally.counts:
                     raise ValueError(f"none of the rows of {source.name} is left to evaluate")
+                if answerer.rule != "regression" and "label" not in tally.counts:
+                    warnings.append("No row has a label. If their column is another, name it with --label-column.")
                 _present(evaluation_of(tally, answerer, arguments, source.name, warnings), arguments)
 
 
@@ -125,6 +127,6 @@ def _summary(evaluation: Evaluation) -> str:
 
 def _worst(title: str, slices: list[Slice]) -> list[tuple[str, str]]:
     return [
-        ("" if place else title, f"{each.coverage:.1%} of {each.rows:,} rows: {each.name}")
+        ("" if place else title, f"{each.coverage:.1%} of {each.rows:,} row{'s' * (each.rows != 1)}: {each.name}")
         for place, each in enumerate(slices[:_SLICES_SHOWN])
     ]

@@ -1,5 +1,6 @@
 """Decides which columns of a table hold what. Only names decide, never values."""
 
+import os
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
@@ -118,7 +119,7 @@ def _saved_outputs(
     table: Table, first: Batch, arguments: Namespace, memory: Memory
 ) -> tuple[str, list[str], list[str]]:
     """The kind of output, the names of the labels or targets, and the columns in that order."""
-    known = memory.get("names") or _given_names(getattr(arguments, "label_names", None))
+    known = memory.get("names") or _given_names(getattr(arguments, "label_names", None), arguments.encoding)
     kind, spec = _output_spec(table, arguments, memory)
     if spec is memory.get("output_columns"):
         return kind, memory["names"], table.select(spec)
@@ -126,7 +127,9 @@ def _saved_outputs(
     width = first.numbers(columns).shape[1]
     if len(columns) == 1 and (width > 1 or known):
         if known and len(known) != width:
-            raise ValueError(f"{first.place(0)}: {columns[0]!r} holds {width} numbers, but {len(known)} are expected")
+            raise ValueError(
+                f"{first.place(0)}: {columns[0]!r} holds {width} numbers, but needs {len(known)}, for {some(known)}"
+            )
         if not known:
             say(f"nothing names the numbers in {columns[0]!r}, so they are called 0 to {width - 1}: see --label-names")
         return kind, known or [str(position) for position in range(width)], columns
@@ -167,11 +170,20 @@ def _output_spec(table: Table, arguments: Namespace, memory: Memory) -> tuple[st
     return kind, dict(found)[kind]
 
 
-def _given_names(flag: str | None) -> list[str] | None:
+def _given_names(flag: str | None, encoding: str | None) -> list[str] | None:
     if flag is None:
         return None
-    parts = flag.split(",") if "," in flag else Path(flag).read_text(encoding="utf-8-sig").splitlines()
-    return [part.strip() for part in parts if part.strip()]
+    if os.path.exists(flag):
+        try:
+            parts = Path(flag).read_text(encoding=encoding or "utf-8").removeprefix("\ufeff").splitlines()
+        except UnicodeError:
+            raise ValueError(f"{flag} is not {encoding or 'utf-8'} text: save it so, or give --encoding") from None
+    elif len(parts := flag.split(",")) == 1:
+        raise FileNotFoundError(f"there is no file {flag}: --label-names takes a file, or names joined by commas")
+    names = [part.strip() for part in parts if part.strip()]
+    if not names:
+        raise ValueError(f"--label-names {flag} holds no names")
+    return names
 
 
 def _targets(table: Table, names: list[str], flag: str | None) -> list[str] | None:

@@ -1,14 +1,18 @@
 """The methods that the command offers, by name."""
 
+from __future__ import annotations
+
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import conformal_torch as ct
 from conformal_torch.cli.arguments import LABEL_SCORES, REGRESSION_SCORES
-from conformal_torch.cli.layout import Layout
 from conformal_torch.predictor import Predictor
+
+if TYPE_CHECKING:
+    from conformal_torch.cli.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,17 @@ def describe(predictor: Predictor) -> str:
     details = [covariance] if covariance in ct.__all__ else []
     details += [f"{option}=True" for option in ("density", "normalized") if getattr(score, option, False)]
     return type(score).__name__ + (f"({', '.join(details)})" if details else "")
+
+
+def flags_of(predictor: Predictor) -> list[str]:
+    """What a text model's calibration must be given again to keep its kind of guarantee and its small sets."""
+    rule = rule_of(predictor)
+    flags = ["--rule", rule] if rule in ("recall", "binary-relevance") else []
+    if isinstance(predictor.score, ct.LearnedInteractionScore):
+        flags += ["--score", "learned"]
+    if predictor.group_sizes:
+        flags += ["--group-column", predictor.metadata.get("group_column", "group")]
+    return flags
 
 
 def rule_of(predictor: Predictor) -> Any:

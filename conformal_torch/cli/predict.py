@@ -3,6 +3,8 @@
 import sys
 import textwrap
 from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -54,12 +56,34 @@ def run(arguments: Namespace) -> None:
             return _answers(answerer, source.read(shard), arguments.format)
 
         folder = shard_folder(arguments, arguments.output, path, model)
+        counts: Counter[str] = Counter()
         on_screen = arguments.output is None and sys.stdout.isatty()
         with results_in_order(source, work, folder, "predicting", quiet=on_screen) as shards:
             if shards is not None:
-                rows = write(shards, arguments.output, arguments.format, answerer.fields, names)
+                write(_counted(shards, counts), arguments.output, arguments.format, answerer.fields, names)
     if shards is not None:
-        say(f"answered {rows:,} row{'s' * (rows != 1)}" + (f" in {arguments.output}" if arguments.output else ""))
+        _summarise(counts, arguments)
+
+
+def _counted(shards: Iterable[list[Any]], counts: Counter[str]) -> Iterator[list[Any]]:
+    for answers in shards:
+        records = [answer for answer in answers if isinstance(answer, dict)]
+        counts["rows"] += len(answers)
+        counts["partly_listed"] += sum(not record.get("complete", True) for record in records)
+        counts["cut_short"] += sum(record.get("cut_short", False) for record in records)
+        yield answers
+
+
+def _summarise(counts: Counter[str], arguments: Namespace) -> None:
+    where = f" in {arguments.output}" if arguments.output else ""
+    say(f"answered {counts['rows']:,} row{'s' * (counts['rows'] != 1)} at alpha {arguments.alpha:g}{where}")
+    if counts["partly_listed"]:
+        say(
+            f"{counts['partly_listed']:,} of them list only the best {arguments.limit:,} of a larger set, and the "
+            "guarantee is about the whole: see their field complete, or raise --limit"
+        )
+    if counts["cut_short"]:
+        say(f"the search ran out of work for {counts['cut_short']:,} of them: see their field cut_short")
 
 
 def _settle_output(arguments: Namespace) -> None:

@@ -24,7 +24,8 @@ from conformal_torch.tables import Batch, Table, open_table
 
 _BATCHES_SORTED_TOGETHER = 8
 _SAVED_ROWS = 1024
-_SAVED_VALUES = 1 << 22
+_MOST_OUTPUTS = 1 << 22
+_MOST_LISTED = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -173,9 +174,9 @@ def open_source(
 
 
 def _shard_rows(arguments: Namespace, memory: Memory, model: TextModel | None) -> int:
-    if model is not None:
-        return _BATCHES_SORTED_TOGETHER * arguments.batch_size
-    return max(SMALLEST_SHARD, min(_SAVED_ROWS, _SAVED_VALUES // len(memory.get("names") or "?")))
+    rows = _SAVED_ROWS if model is None else _BATCHES_SORTED_TOGETHER * arguments.batch_size
+    width = len(model.names if model else memory.get("names") or "?")
+    return max(SMALLEST_SHARD, min(rows, _MOST_OUTPUTS // width, _MOST_LISTED // getattr(arguments, "limit", 1)))
 
 
 def account_for_missing_targets(count: int, first: str | None, arguments: Namespace) -> None:

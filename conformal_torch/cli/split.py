@@ -30,6 +30,6 @@ class Split:
         decks, places = np.divmod(positions, _DECK)
         for deck in np.unique(decks).tolist():
             # Calibration files rely on this stream, and NumPy keeps only RandomState's the same in all releases.
-            cards = np.random.RandomState([self.seed % 2**32, deck]).permutation(_DECK)
+            cards = np.random.RandomState([self.seed, deck]).permutation(_DECK)
             draws[decks == deck] = (cards[places[decks == deck]] + 0.5) / _DECK
         return draws

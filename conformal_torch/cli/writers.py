@@ -31,33 +31,24 @@ def format_of(path: Path) -> str:
 
 def write(
     shards: Iterable[list[Any]], path: Path | None, file_format: str, fields: Sequence[str], names: Sequence[str]
-) -> int:
-    """Writes records with these `fields`, or strings as text, to `path` or standard output. Returns their number."""
-    rows = 0
-
-    def counted() -> Iterator[list[Any]]:
-        nonlocal rows
-        for shard in shards:
-            rows += len(shard)
-            yield shard
-
+) -> None:
+    """Writes records with these `fields`, or strings as text, to `path` or standard output."""
     if file_format == "parquet":
         if path is None or path.suffix.lower() == ".gz":
             raise ValueError("Parquet needs a file of its own: give --output FILE.parquet")
         with replacing(path) as temporary:
-            _write_parquet(counted(), temporary, fields, names)
-        return rows
+            _write_parquet(shards, temporary, fields, names)
+        return
     # Excel reads UTF-8 only after a byte-order mark, and other programs are better off without one.
     marked = file_format == "csv" and not all(name.isascii() for name in names)
     with _opened(path, "utf-8-sig" if marked else "utf-8") as stream:
         if file_format == "csv":
-            _write_csv(counted(), stream, fields, names)
+            _write_csv(shards, stream, fields, names)
         else:
-            for shard in counted():
+            for shard in shards:
                 lines = (f"{printable(row)}\n" if file_format == "text" else json.dumps(row) for row in shard)
                 stream.writelines(f"{line}\n" for line in lines)
                 stream.flush()
-    return rows
 
 
 @contextmanager

@@ -89,6 +89,13 @@ def test_other_weights_are_refused_unless_allowed(run, texts, command):
     assert "stale" not in run(f"{command} --model model --data test.jsonl").err
 
 
+@pytest.mark.parametrize("flags", ["--score learned", "--rule recall --group-column id"])
+def test_the_advice_to_recalibrate_keeps_the_method(run, texts, flags):
+    run(f"calibrate --model model --data calibration.jsonl {flags}")
+    save_model("model", seed=1)
+    assert f"HELD_OUT_ROWS {flags} " in run("predict --model model --data test.jsonl", status=1).err
+
+
 def test_a_copied_folder_is_not_stale(run, texts):
     shutil.copytree("model", "copy")
     assert run("predict --model copy --data test.jsonl").out == run("predict --model model --data test.jsonl").out

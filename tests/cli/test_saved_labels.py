@@ -35,7 +35,10 @@ def sets_by_hand(logits, alpha):
 @pytest.mark.parametrize(("alpha", "limit"), [(0.1, 100), (0.05, 3), (0.8, 100)])
 def test_predicted_rows_equal_brute_force(run, logits, alpha, limit):
     run(CALIBRATE)
-    rows = run(f"predict --data test.csv --alpha {alpha} --limit {limit}").rows
+    result = run(f"predict --data test.csv --alpha {alpha} --limit {limit}")
+    rows = result.rows
+    partly_listed = sum(row["size"] > limit for row in rows)
+    assert (f"{partly_listed} of them list only the best {limit}" in result.err) == (limit == 3)
     for row, members in zip(rows, sets_by_hand(logits, alpha), strict=True):
         assert [(each["labels"], each["p_value"]) for each in row["sets"]] == members[:limit]
         assert (row["size"], row["size_exact"], row["complete"]) == (len(members), True, len(members) <= limit)
@@ -115,6 +118,29 @@ def test_a_list_column_takes_label_names(run, logits, tmp_path):
     assert "--label-names" in run("calibrate --data lists.jsonl", status=1).err
     run("calibrate --data lists.jsonl --label-names names.txt")
     assert run("predict --data test.csv").out == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "no file names.txt"),
+        (b"\n", "holds no names"),
+        (b"caf\xe9", "--encoding"),
+        (b"a,b,c,d,e", "for 'a,b,c,d,e'"),
+    ],
+)
+def test_a_bad_file_of_label_names_is_explained(run, tmp_path, content, cause):
+    write_jsonl(tmp_path / "lists.jsonl", [{"logits": [0] * 5, "labels": []}])
+    if content is not None:
+        Path("names.txt").write_bytes(content)
+    assert cause in run("calibrate --data lists.jsonl --label-names names.txt", status=1).err
+
+
+def test_a_table_without_any_label_is_warned_of(run, logits, tmp_path):
+    run(CALIBRATE)
+    write_csv(tmp_path / "blank.csv", logit_rows(logits.test[0], np.zeros_like(logits.test[1])))
+    for command in ("evaluate", "calibrate"):
+        assert "name it with --label-column" in run(f"{command} --data blank.csv").err
 
 
 def test_named_columns_are_remembered(run, logits, tmp_path):
