@@ -12,6 +12,7 @@ import numpy as np
 from conformal_torch.labelsets.learned.combinations import Combinations
 
 _HALVINGS = 12
+_DAMPING = 0.05
 _SETTLED = 0.2  # Nats over all groups. Chance alone moves the optimum by half a nat for each weight.
 
 
@@ -48,10 +49,12 @@ class Choices:
         return float((self.log_totals(utilities) - utilities[self.chosen]).sum())
 
     def derivatives(self, features: np.ndarray, utilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The gradient and the Hessian of the loss."""
+        """The gradient of the loss, and its Hessian with some damping."""
         shares = self.shares(utilities).astype(np.float32)
         centred = features - np.repeat(self.groups.sums(features, shares), self.sizes, axis=0)
         gradient = -centred[self.chosen].sum(axis=0, dtype=np.float64)
+        # Where a chosen candidate has almost no share, the true curvature vanishes and a step would have no bound.
+        shares[self.chosen] += _DAMPING
         centred *= np.sqrt(shares)[:, None]
         return gradient, (centred.T @ centred).astype(np.float64)
 
@@ -71,7 +74,7 @@ class Prior:
         """To the minimum of the quadratic model of the posterior, within the bounds."""
         gradient, hessian = gradient + self.precision * (weights - self.mean), hessian + np.diag(self.precision)
         held = np.zeros(len(weights), bool)
-        for _ in range(2 * int(self.non_negative.sum()) + 1):
+        for _ in range(int(self.non_negative.sum()) ** 2 + 1):
             step = np.where(held, -weights, 0.0)
             step[~held] = np.linalg.solve(hessian[~held][:, ~held], -(gradient + hessian @ step)[~held])
             wrong = np.where(held, gradient + hessian @ step < 0, self.non_negative & (weights + step < 0))

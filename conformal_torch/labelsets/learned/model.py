@@ -77,6 +77,10 @@ class JointModel(Storable, kind="joint_model"):
     empty_cost: int
     """In steps."""
 
+    @property
+    def n_entries(self) -> int:
+        return len(self.rows.arrays["entry_costs"])
+
     @cached_property
     def _interactions(self) -> Interactions:
         return Interactions(self.penalty, size_costs=self.size_costs)

@@ -12,6 +12,7 @@ from conformal_torch.labelsets.learned.model import JointModel, RowModel
 from conformal_torch.labelsets.search import Count, Effort, Listing, Minima, Row, Search
 from conformal_torch.protocols import Size
 
+_FEW_HITS = 2**24  # 12 bytes each.
 _EXACT_COUNTS = 30.0  # Below e^30, a count can be recovered from its logarithm.
 
 
@@ -64,10 +65,21 @@ class LearnedSearch(Search):
 
     def members(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing:
         catalogue, base = self.model.start(self.outputs, effort.workers)
-        added, *best = catalogue.members(thresholds.numpy(), limit)
-        found = base.members(thresholds, limit, algorithm, effort)
+        hits = catalogue.members(thresholds.numpy(), limit)
+        return self._merged(hits, base.members(thresholds, limit, algorithm, effort), limit)
+
+    def members_if_few(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing | None:
+        if len(self) * min(limit, self.model.n_entries) > _FEW_HITS:
+            return None
+        catalogue, base = self.model.start(self.outputs, effort.workers)
+        hits = catalogue.members(thresholds.numpy(), limit)
+        found = base.members_if_few(thresholds, limit, algorithm, effort)
+        return None if found is None else self._merged(hits, found, limit)
+
+    def _merged(self, hits: tuple[np.ndarray, ...], found: Listing, limit: int) -> Listing:
+        added, *best = hits
         total = found.counts + torch.from_numpy(added)
-        generated = found.generated + len(self.model.rows.arrays["entry_costs"])
+        generated = found.generated + self.model.n_entries
         complete = found.complete & (total <= limit)
         listing = MergedListing(
             total.clamp(max=limit), complete, found.ranked, generated, self.model.rows, found, limit, *best

@@ -84,9 +84,9 @@ class Block {
       features_.of(label, features);
       const float offset = model_.label_weights[2 * label], slope = model_.label_weights[2 * label + 1];
       Floats log_odds;
-      for (int lane = 0; lane < kLanes; ++lane) log_odds[lane] = offset + slope * features[0][lane];
+      FOR_LANES(lane) log_odds[lane] = offset + slope * features[0][lane];
       add(model_.weights, features, log_odds);
-      for (int lane = 0; lane < kLanes; ++lane) {
+      FOR_LANES(lane) {
         const float bounded = within(log_odds[lane], kMaxLabelCost), chance = sigmoid(bounded);
         independent[lane] += softplus(bounded);
         expected[lane] += chance;
@@ -98,7 +98,7 @@ class Block {
         Floats in_class = log_odds;
         add(model_.class_weights.subspan(size_class * kClassFeatures, kClassFeatures), features, in_class);
         Integers& costs = costs_[(1 + size_class) * c + label];
-        for (int lane = 0; lane < kLanes; ++lane) costs[lane] = cost_of(in_class[lane]);
+        FOR_LANES(lane) costs[lane] = cost_of(in_class[lane]);
       }
     }
     independent_ = independent, expected_ = expected, concentration_ = concentration, top_ = top;
@@ -106,26 +106,30 @@ class Block {
 
   static void add(std::span<const float> weights, const Features::OfLabel& features, Floats& sums) {
     for (size_t feature = 0; feature < weights.size(); ++feature) {
-      for (int lane = 0; lane < kLanes; ++lane) sums[lane] += weights[feature] * features[feature][lane];
+      FOR_LANES(lane) sums[lane] += weights[feature] * features[feature][lane];
     }
   }
 
   void cost_entries() {
     const Catalogue& catalogue = model_.catalogue;
-    const Floats independent = independent_;
+    constexpr int32_t kReach = 60 * kStepsPerNat;
+    Integers even;  // The cost at which an entry would weigh as much as all combinations of independent labels.
+    FOR_LANES(lane) even[lane] = static_cast<int32_t>(within(independent_[lane], kMaxEntryCost) * -kStepsPerNat);
     Floats share{};
     for (int64_t entry = 0; entry < catalogue.entries.size(); ++entry) {
       const Labels labels = catalogue.entries[entry];
       const Integers* costs = &costs_[std::min<size_t>(labels.size(), kSizeClasses) * model_.n_labels()];
+      Integers& entry_costs = entry_costs_[entry];
       Integers sums;
-      sums.fill(catalogue.costs[entry]);
+      FOR_LANES(lane) sums[lane] = catalogue.costs[entry];
       for (const int32_t label : labels) {
-        for (int lane = 0; lane < kLanes; ++lane) sums[lane] += costs[label][lane];
+        FOR_LANES(lane) sums[lane] += costs[label][lane];
       }
-      for (int lane = 0; lane < kLanes; ++lane) {
-        share[lane] += rough_exp(static_cast<float>(sums[lane]) * (-1.0f / kStepsPerNat) - independent[lane]);
+      FOR_LANES(lane) {
+        const int32_t gap = even[lane] - std::clamp(sums[lane], even[lane] - kReach, even[lane] + kReach);
+        share[lane] += rough_exp(static_cast<float>(gap) * (1.0f / kStepsPerNat));
+        entry_costs[lane] = sums[lane];
       }
-      entry_costs_[entry] = sums;
     }
     catalogue_share_ = share;
   }

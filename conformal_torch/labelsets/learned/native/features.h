@@ -39,7 +39,7 @@ class Features {
       const int32_t other = model_.links.labels[link];
       const float* weights = &model_.link_weights[link * kLinkWeights];
       const float odds = model_.traits[other * kTraits];
-      for (int lane = 0; lane < kLanes; ++lane) {
+      FOR_LANES(lane) {
         const float chance = chances_[other][lane], evidence = logits_[other][lane] - odds;
         implied[lane] += weights[0] * chance;
         companions[lane] += weights[1] * evidence;
@@ -50,7 +50,7 @@ class Features {
     }
     const float commonness = model_.traits[label * kTraits + 1], unseen = model_.traits[label * kTraits + 2];
     const Floats logits = logits_[label], chances = chances_[label];
-    for (int lane = 0; lane < kLanes; ++lane) {
+    FOR_LANES(lane) {
       // Factors are roughly centred, so that the prior on a product says little about the weights of its factors.
       const float z = logits[lane], centred = z + 2.0f, log_implied = quick_log(implied[lane] + 1e-4f) + 3.0f;
       features[0][lane] = z;
@@ -92,12 +92,12 @@ class Features {
     for (int64_t label = 0; label < model_.n_labels(); ++label) {
       Floats logits = logits_[label], chances = chances_[label];
       if (model_.probabilities) {
-        for (int lane = 0; lane < kLanes; ++lane) {
+        FOR_LANES(lane) {
           logits[lane] = quick_log(larger(logits[lane], kLeastProbability) / larger(chances[lane], kLeastProbability));
         }
       }
       const float odds = model_.traits[label * kTraits];
-      for (int lane = 0; lane < kLanes; ++lane) {
+      FOR_LANES(lane) {
         logits[lane] = within(scale * logits[lane] + shift, kMaxLogit);
         chances[lane] = sigmoid(logits[lane]);
         top[lane] = larger(top[lane], logits[lane]);
@@ -108,7 +108,7 @@ class Features {
       chances_[label] = chances;
     }
     top_ = top;
-    for (int lane = 0; lane < kLanes; ++lane) {
+    FOR_LANES(lane) {
       log_expected_[lane] = quick_log(expected[lane] + 1e-3f);
       mean_evidence_[lane] = evidence[lane] / static_cast<float>(model_.n_labels());
     }

@@ -7,10 +7,15 @@
 #include <bit>
 #include <cstdint>
 
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
-#define LANE_KERNEL __attribute__((flatten, target_clones("arch=x86-64-v4", "avx2", "default")))
+#include "elementary.h"
+
+// GCC would unroll so short a loop, or jam the loop around it into it, and then fail to vectorise it.
+#if __GNUC__ >= 12 && !defined(__clang__)
+#define LANE_KERNEL CONFORMAL_VECTORISED __attribute__((optimize("no-loop-unroll-and-jam", "fp-contract=off")))
+#define FOR_LANES(lane) _Pragma("GCC ivdep") _Pragma("GCC unroll 1") for (int lane = 0; lane < kLanes; ++lane)
 #else
 #define LANE_KERNEL
+#define FOR_LANES(lane) for (int lane = 0; lane < kLanes; ++lane)
 #endif
 
 namespace conformal::learned {
@@ -36,10 +41,8 @@ inline float quick_exp(float x) {
   return std::bit_cast<float>(whole << 23) * mantissa;
 }
 
-// e^x to 3%: enough for a term of a sum of thousands.
-inline float rough_exp(float x) {
-  return std::bit_cast<float>(static_cast<int32_t>(within(x, 60.0f) * 12102203.0f + 1064872507.0f));
-}
+// e^x to 4%, for x in [-80, 80]: enough for a term of a sum of thousands.
+inline float rough_exp(float x) { return std::bit_cast<float>(static_cast<int32_t>(x * 12102203.0f + 1064872507.0f)); }
 
 // log(1 + x) to a relative 2e-5, for x in [0, 1].
 inline float quick_log1p(float x) {

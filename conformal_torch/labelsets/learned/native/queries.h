@@ -102,7 +102,7 @@ class Hits {
     for (int64_t entry = 0; entry < std::ssize(marks_); ++entry) {
       const Integers& costs = block.entry_costs(entry);
       uint32_t lanes = 0;
-      for (int lane = 0; lane < kLanes; ++lane) lanes |= static_cast<uint32_t>(costs[lane] <= limits[lane]) << lane;
+      FOR_LANES(lane) lanes |= static_cast<uint32_t>(costs[lane] <= limits[lane]) << lane;
       marks_[entry] = lanes;
     }
   }
