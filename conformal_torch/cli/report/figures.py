@@ -2,21 +2,24 @@
 
 import base64
 import io
+import math
+import re
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
 
 import matplotlib.style
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from conformal_torch import plots
-from conformal_torch.cli.evaluation import Evaluation, Example
+from conformal_torch.cli.evaluation import Evaluation
 from conformal_torch.cli.intervals import effective_calibration_rows
 from conformal_torch.labelsets.interaction import InteractionScore
+
+EXAMPLES_SHOWN = 4
+"""Of the covered rows and of the misses, before the reader asks for more."""
 
 _STYLE = {
     # Text stays text, so that the browser finds a font for names in any script.
@@ -24,104 +27,107 @@ _STYLE = {
     "svg.hashsalt": "report",
     "text.parse_math": False,
 }
-_SIZE = (5.0, 3.6)
+_WIDTH, _HEIGHT = 5.0, 3.6
 _GROUPS = 12
 _PENALISED_LABELS = 24
-_LABEL_SETS = 8
-_MOST_LABEL_LINES = 40
 
 
-@dataclass(frozen=True)
-class Image:
-    source: str
-    """A data URL. Inside an `img` element, nothing in the picture can act on the page."""
-    row: str | None = None
-    """The id of the row that it shows."""
-
-
-@dataclass(frozen=True)
-class _Plot:
-    name: str
-    draw: Callable[..., Axes]
-    inches: tuple[float, float] = _SIZE
-    row: str | None = None
-
-
-def draw_figures(evaluation: Evaluation) -> dict[str, Image]:
-    """Those that apply to this evaluation, by the names that the template knows."""
+def draw_figures(evaluation: Evaluation) -> dict[str, str]:
+    """Those that apply, by the names that the template knows. Inside an `img`, nothing in them can act on the page."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():  # type: ignore[list-item]
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
-        return {plot.name: _image(plot) for plot in _plots(evaluation)}
+        return {name: _data_url(ax) for name, ax in _plots(evaluation)}
 
 
-def _image(plot: _Plot) -> Image:
-    figure = Figure(figsize=plot.inches, layout="constrained")
-    plot.draw(ax=figure.add_subplot())
+def calibration_rows(evaluation: Evaluation) -> int:
+    """With a threshold for each group, the rows of one calibration that would be as noisy."""
+    if not evaluation.predictor.group_sizes:
+        return evaluation.calibration_rows
+    tested = {group.name: group.rows for group in evaluation.by_group}
+    return max(1, round(effective_calibration_rows(tested, evaluation.predictor.group_sizes)))
+
+
+def size_word(evaluation: Evaluation) -> str:
+    if evaluation.rule != "regression":
+        return "size"
+    return {1: "width", 2: "area"}.get(len(evaluation.names), "volume")
+
+
+def _axes(width: float = _WIDTH, height: float = _HEIGHT) -> Axes:
+    return Figure(figsize=(width, height), layout="constrained").add_subplot()
+
+
+def _data_url(ax: Axes) -> str:
     svg = io.BytesIO()
-    figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-    return Image("data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode(), plot.row)
+    ax.figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})  # type: ignore[union-attr]
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
-def _plots(evaluation: Evaluation) -> Iterator[_Plot]:
-    predictor, alpha = evaluation.predictor, evaluation.alpha
+def _plots(evaluation: Evaluation) -> Iterator[tuple[str, Axes]]:
     if evaluation.p_values is not None:
-        values, counts = evaluation.p_values
-        rows = evaluation.calibration_rows
-        if predictor.group_sizes:
-            tested = {group.name: group.rows for group in evaluation.by_group}
-            rows = max(1, round(effective_calibration_rows(tested, predictor.group_sizes)))
-        yield _Plot("levels", partial(plots.coverage_by_level, values, counts=counts, n_calibration=rows, alpha=alpha))
-
-    # Beyond some thousands of rows the sizes are quantiles, and each stands for several rows.
-    rows_each = torch.full(evaluation.log_sizes.shape, evaluation.rows / len(evaluation.log_sizes), dtype=torch.float64)
-    yield _Plot(
-        "sizes", partial(plots.size_distribution, evaluation.log_sizes, unit=evaluation.size.unit, counts=rows_each)
-    )
-
+        yield "levels", _levels(evaluation, *evaluation.p_values)
+    if evaluation.log_sizes.min() < evaluation.log_sizes.max():
+        yield "sizes", _sizes(evaluation)
     # The plot's band is for rows that are covered or not, which recall is not.
     if evaluation.by_group and evaluation.rule != "recall":
-        groups = evaluation.by_group[:_GROUPS]
-        draw = partial(
-            plots.coverage_by_group,
-            [group.coverage for group in groups],
-            [group.name for group in groups],
-            counts=[group.rows for group in groups],
-            n_calibration=predictor.group_sizes or evaluation.calibration_rows,
-            alpha=alpha,
-        )
-        yield _Plot("groups", draw, (_width_for([group.name for group in groups], 4.4), 1.3 + 0.28 * len(groups)))
-
-    if evaluation.rule == "regression" and len(evaluation.names) > 1:
-        yield _Plot("regions", partial(_draw_regions, evaluation), (6.0, 4.6))
-    if evaluation.rule == "sets":
-        yield from _combinations(evaluation.examples + evaluation.misses)
-    if isinstance(predictor.score, InteractionScore):
-        draw = partial(plots.penalty_matrix, predictor.score, label_names=evaluation.names, limit=_PENALISED_LABELS)
-        width = _width_for(evaluation.names, 5.2)
-        yield _Plot("penalties", draw, (width, width - 0.8))
+        yield "groups", _groups(evaluation)
+    if evaluation.rule == "regression" and len(evaluation.names) > 1 and evaluation.size.whole_space < 1:
+        yield "regions", _regions(evaluation)
+    if isinstance(score := evaluation.predictor.score, InteractionScore) and score.weight:
+        ax = _penalties(evaluation)
+        if ax.images[0].get_array().any():  # type: ignore[union-attr]
+            yield "penalties", ax
 
 
-def _width_for(names: list[str], inches: float) -> float:
-    """A plot's width with room for these names beside it."""
-    return max(_SIZE[0], inches + 0.07 * min(max(map(len, names), default=0), 40))
+def _levels(evaluation: Evaluation, p_values: torch.Tensor, counts: torch.Tensor) -> Axes:
+    rows = calibration_rows(evaluation)
+    return plots.coverage_by_level(p_values, counts=counts, n_calibration=rows, alpha=evaluation.alpha, ax=_axes())
 
 
-def _draw_regions(evaluation: Evaluation, ax: Axes) -> Axes:
-    for example in evaluation.examples + evaluation.misses:
+def _sizes(evaluation: Evaluation) -> Axes:
+    log_sizes = evaluation.log_sizes
+    if evaluation.size.whole_space and evaluation.rule in ("sets", "binary-relevance"):
+        # Counted in the legend, because 2^c on the axis would squeeze all other rows into one bar.
+        log_sizes = log_sizes.masked_fill(log_sizes > len(evaluation.names) * math.log(2) - 1e-3, math.inf)
+    # Beyond some thousands of rows the sizes are quantiles, and each stands for several rows.
+    rows_each = torch.full(log_sizes.shape, evaluation.rows / len(log_sizes), dtype=torch.float64)
+    unit = size_word(evaluation) if evaluation.rule == "regression" else evaluation.size.unit
+    ax = plots.size_distribution(log_sizes, unit=unit, counts=rows_each, ax=_axes())
+    ax.set_xlabel(unit.capitalize())
+    # The page gives both numbers, from all rows and not from quantiles.
+    for text in ax.findobj(Text):
+        text.set_text(re.sub(r"^(Median|Mean) .*", r"\1", text.get_text()))
+    return ax
+
+
+def _groups(evaluation: Evaluation) -> Axes:
+    groups = evaluation.by_group[:_GROUPS]
+    names = [group.name for group in groups]
+    return plots.coverage_by_group(
+        [group.coverage for group in groups],
+        names,
+        counts=[group.rows for group in groups],
+        n_calibration=evaluation.predictor.group_sizes or evaluation.calibration_rows,
+        alpha=evaluation.alpha,
+        ax=_axes(_width_beside(names, 4.4), 1.2 + 0.32 * len(groups)),
+    )
+
+
+def _regions(evaluation: Evaluation) -> Axes:
+    ax = _axes(_WIDTH, 4.2)
+    for example in evaluation.examples[:EXAMPLES_SHOWN] + evaluation.misses[:EXAMPLES_SHOWN]:
         plots.regions(example.region, example.target, target_names=evaluation.names, ax=ax)
     return ax
 
 
-def _combinations(examples: list[Example]) -> Iterator[_Plot]:
-    """One row's label sets, for a row that has enough of them to be worth a picture."""
+def _penalties(evaluation: Evaluation) -> Axes:
+    width = _width_beside(evaluation.names, 3.0 + 0.1 * min(len(evaluation.names), _PENALISED_LABELS))
+    ax = _axes(width, width - 0.8)
+    return plots.penalty_matrix(
+        evaluation.predictor.score, label_names=evaluation.names, limit=_PENALISED_LABELS, ax=ax
+    )
 
-    def interest(example: Example) -> tuple[int, bool]:
-        listed = [sorted(member["labels"]) for member in example.answer["sets"]]
-        return len(listed), sorted(example.truth) in listed
 
-    example = max(examples, key=interest)
-    sets: Any = example.region
-    names = list({*example.truth, *(name for member in sets.members(_LABEL_SETS).names(0) for name in member)})
-    if example.answer["sets"] and 0 < len(names) <= _MOST_LABEL_LINES:
-        draw = partial(plots.label_sets, sets, target=example.target, limit=_LABEL_SETS)
-        yield _Plot("combinations", draw, (_width_for(names, 4.0), 1.4 + 0.28 * len(names)), example.id)
+def _width_beside(names: list[str], inches: float) -> float:
+    """A plot's width with room for these names beside it."""
+    return max(_WIDTH, inches + 0.07 * min(max(map(len, names), default=0), 40))

@@ -3,14 +3,18 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from conformal_torch.atomic import replacing
-from conformal_torch.cli.evaluation import Evaluation
-from conformal_torch.cli.findings import size_text
-from conformal_torch.cli.report.figures import draw_figures
+from conformal_torch.cli.evaluation import Evaluation, Slice
+from conformal_torch.cli.intervals import CoverageByChance
+from conformal_torch.cli.report import wording
+from conformal_torch.cli.report.figures import EXAMPLES_SHOWN, calibration_rows, draw_figures, size_word
+
+_WIDEST_CONVINCING = 0.1
 
 
 @dataclass(frozen=True)
@@ -23,16 +27,11 @@ class Scale:
     @classmethod
     def around(cls, values: Iterable[float]) -> "Scale":
         low, high = min(values := list(values)), max(values)
-        margin = 0.05 * (high - low) or 1.0
+        margin = 0.05 * (high - low) or max(abs(low), 1.0)
         return cls(low - margin, high + margin)
 
     def __call__(self, value: float) -> float:
         return round(100 * (value - self.low) / (self.high - self.low), 1)
-
-
-def percent(share: float) -> str:
-    """Never 100% or 0% by rounding alone."""
-    return ">99.9%" if 0.9995 <= share < 1 else "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 
 
 def write_report(path: str | os.PathLike[str], evaluation: Evaluation) -> None:
@@ -44,14 +43,36 @@ def write_report(path: str | os.PathLike[str], evaluation: Evaluation) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(
-        percent=percent,
-        level=lambda alpha: f"{100 * (1 - alpha):.6g}%",
-        size=size_text,
-        thousands="{:,}".format,
-        number=lambda value: f"{value:,.0f}" if 1e5 <= abs(value) < 1e12 else f"{value:.5g}",
+    filters = wording.percent, wording.level, wording.powers, wording.size, wording.number, wording.p_value
+    environment.filters.update({each.__name__: each for each in filters}, thousands="{:,}".format)
+    environment.globals.update(
+        e=evaluation,
+        measure="Recall" if evaluation.rule == "recall" else "Coverage",
+        size_word=size_word(evaluation),
+        examples_shown=EXAMPLES_SHOWN,
+        scale_around=Scale.around,
+        falls_short=partial(_falls_short, evaluation),
     )
-    environment.globals["scale_around"] = Scale.around
-    page = environment.get_template("report.html").render(e=evaluation, figures=draw_figures(evaluation))
+    template = environment.get_template("report.html")
+    page = template.render(verdict=_verdict(evaluation), figures=draw_figures(evaluation))
     with replacing(path) as temporary:
         temporary.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _verdict(evaluation: Evaluation) -> str:
+    least = evaluation.expected[0]
+    if evaluation.below_level:
+        return "below"
+    if evaluation.warnings:
+        return "warned"
+    if evaluation.coverage < least:
+        return "low"
+    # A test that hardly any coverage would fail is no evidence.
+    return "few" if 1 - evaluation.alpha - least > _WIDEST_CONVINCING else "holds"
+
+
+def _falls_short(evaluation: Evaluation, rows: Slice, is_group: bool) -> bool:
+    """Whether chance gives these rows so low a coverage less than once in 40 times."""
+    own = evaluation.predictor.group_sizes if is_group else None
+    calibrated_on = own.get(rows.name, 0) if own else calibration_rows(evaluation)
+    return rows.coverage < CoverageByChance(rows.rows, calibrated_on, evaluation.alpha).range()[0]
