@@ -78,7 +78,7 @@ def _check_width(record: Record, header: Record, width: int, name: str, delimite
         advice = (
             f"Put double quotes around a cell that holds {delimiter!r}"
             if len(cells) > width
-            else "The row is cut short, or a cell with a line break lacks its double quotes"
+            else "The row is cut short, or is a note, or a cell with a line break lacks its double quotes"
         )
         raise TableError(
             f"{name}, line {record.number}: has {len(cells):,} cell{'s' * (len(cells) != 1)}, "

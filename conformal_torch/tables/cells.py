@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from uuid import UUID
 
 from conformal_torch.tables.errors import CellError, shown
 from conformal_torch.tables.source import ABSENT
@@ -70,7 +71,7 @@ def as_text(value: object) -> str:
         return "" if math.isnan(value) else str(int(value)) if value.is_integer() else repr(value)
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
-    if isinstance(value, int | Decimal | datetime.date | datetime.time | datetime.timedelta):
+    if isinstance(value, int | Decimal | UUID | datetime.date | datetime.time | datetime.timedelta):
         return str(value)
     if isinstance(value, bytes):
         try:
@@ -87,6 +88,8 @@ def unexpected(value: object, wanted: str) -> CellError:
         return CellError(f"holds {value}. Open the workbook in a spreadsheet program and save it")
     if isinstance(value, FormulaError):
         return CellError(f"holds the spreadsheet error {value.code}")
+    if isinstance(value, datetime.date):
+        return CellError(f"holds the date {as_text(value)}, which is not {wanted}")
     return CellError(f"holds {shown(value)}, which is not {wanted}")
 
 
@@ -94,4 +97,4 @@ def folded(name: str) -> str:
     """The form in which names are compared: in any letter case, and with spaces for underscores."""
     if not name.isascii():
         name = unicodedata.normalize("NFKC", name).translate(_AS_TYPED)
-    return _GAPS.sub("_", name.strip().casefold())
+    return _GAPS.sub("_", name.strip().removesuffix(":").casefold())

@@ -90,7 +90,7 @@ def open_source(
     first = next((line for line in lines.peek(HEAD_ROWS) if line.strip()), "")
     if re.match(r"\s*<(\?xml|!doctype|html|table)\b", first, re.IGNORECASE):
         raise TableError(f"{name}: is a web page or XML. If a spreadsheet program opens it, save it as .xlsx or CSV")
-    if re.match(r'\s*\{\s*("|$)', first) or _JSON_SUFFIX.search(name):
+    if re.match(r"""\s*\{\s*(["']|$)""", first) or _JSON_SUFFIX.search(name):
         return read_json_lines(lines)
     return read_delimited(lines, delimiter, header_row)
 

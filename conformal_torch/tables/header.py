@@ -65,6 +65,11 @@ def _has_number(cells: Sequence[Any]) -> bool:
     return any(str(cell).strip().isdigit() for cell in cells[:_COLUMNS_SEEN])
 
 
+def _is_commented(name: str) -> bool:
+    """As `numpy.savetxt` writes a header."""
+    return name.startswith("# ") or (name.startswith("#") and usual_names([name[1:]]) > 0)
+
+
 def _names(cells: Sequence[Any]) -> list[str]:
     return ["" if isinstance(cell, FormulaError) else as_text(cell) for cell in cells]
 
@@ -100,8 +105,8 @@ def headed_source(
             break
 
     columns = columns[: extent(columns)]
-    if delimiter and columns and columns[0].startswith("# "):  # As `numpy.savetxt` writes a header.
-        columns[0] = columns[0][2:].strip()
+    if delimiter and columns and _is_commented(columns[0]):
+        columns[0] = columns[0][1:].strip()
     elif (
         delimiter == " " and columns[:1] == ["#"] and all(len(row.cells) < len(columns) for row in head[position + 1 :])
     ):

@@ -15,8 +15,9 @@ from conformal_torch.tables.errors import CellError, listed, shown, suggestion
 from conformal_torch.tables.printed import STRING, unwrapped
 
 # A comma comes last, because names contain commas far more often than the others.
-_SEPARATORS = (";", "|", "\n", ",")
+_SEPARATORS = (";", "；", "|", "\n", ",", "，", "、")
 _STRING_LIST = re.compile(rf"(?:(?:{STRING})[\s,]*+)++")
+_DICTIONARY = re.compile(rf"\[?\{{(?:{STRING})\s*:")
 _ON = re.compile(r"1(?:[.,]0+)?(?:e\+00)?|true|t|yes|y|[x×✓✔☑✅]\ufe0f?", re.IGNORECASE)
 _OFF = re.compile(r"0(?:[.,]0+)?(?:e\+00)?|false|f|no|n|[-–☐]?", re.IGNORECASE)
 _REMEMBERED_CELLS, _LONGEST_REMEMBERED = 4096, 1000
@@ -88,6 +89,7 @@ class LabelReader:
         self._known = known
         self._given = separator
         self._learned: str | None = None
+        self._spellings: dict[str, str] = {}
         self._pairs_are_vectors: bool | None = None
         self._is_asrs = is_asrs
         # A column repeats its combinations. What a cell means may change once, when the separator is learned.
@@ -131,7 +133,12 @@ class LabelReader:
                 cause = f"there are {len(self._known.names)} labels" if self._known else "nothing names the labels"
                 raise CellError(f"holds {len(entries)} zeros and ones, but {cause}")
         names = [name for name in map(as_text, entries) if name]
-        return tuple(dict.fromkeys(map(self._known.require, names) if self._known else names))
+        if self._known:
+            names = list(map(self._known.require, names))
+        elif isinstance(value, str) and not _is_bracketed(unwrapped(as_text(value))):
+            # People vary the case and the spaces of what they type. A program that wrote a list meant it.
+            names = [self._spellings.setdefault(folded(name), " ".join(name.split())) for name in names]
+        return tuple(dict.fromkeys(names))
 
     def _split(self, text: str) -> list[Any]:
         if not text:
@@ -140,6 +147,10 @@ class LabelReader:
             return [text]
         if _is_bracketed(text):
             return _written_list(text)
+        if _STRING_LIST.fullmatch(text):
+            return _written_list(f"[{text}]")
+        if _DICTIONARY.match(text) or text.startswith(("['", '["')):  # A list that gets here was cut short.
+            raise unexpected(text, "a whole list of names")
         if self._given:
             return self._known.parse(text, self._given) if self._known else text.split(self._given)
         if self._is_asrs:
@@ -166,7 +177,7 @@ class LabelReader:
                     return names
                 if separator != " " or any(map(known.find, names)):
                     readings.append(names)
-        mixed = [name for name in map(str.strip, re.split(r"[;|\n,]", text)) if name]
+        mixed = [name for name in map(str.strip, re.split(f"[{''.join(_SEPARATORS)}]", text)) if name]
         return mixed if not readings or all(map(known.find, mixed)) else readings[0]
 
 
@@ -178,6 +189,8 @@ def _is_bracketed(text: str) -> bool:
     if text[:1] + text[-1:] not in ("[]", "{}", "()"):
         return False
     inner = text[1:-1].strip()
+    if _DICTIONARY.match(text):
+        return False
     # "(UAS) Fly Away (UAS)" and "[a];[b]" are names with brackets, not lists.
     return not inner or bool(_STRING_LIST.fullmatch(inner)) or (text[0] != "(" and text[-1] not in inner)
 

@@ -8,6 +8,8 @@ from typing import BinaryIO
 from conformal_torch.tables.errors import TableError
 from conformal_torch.tables.limits import BATCH_CHARACTERS, MAX_ROW_CHARACTERS, row_too_long
 
+_MISREAD_MARK = "\ufeff".encode().decode("cp1252")
+
 
 class Lines:
     """An iterator over lines that can look ahead and step back. `number` is that of the last line given."""
@@ -58,7 +60,7 @@ class Lines:
             raise self._undecodable(number)
         # Files that were joined end to end have a byte-order mark in the middle too, and `copy` on Windows ends them
         # with a Ctrl-Z.
-        return line.removeprefix("\ufeff").removesuffix("\x1a")
+        return line.removeprefix("\ufeff").removeprefix(_MISREAD_MARK).removesuffix("\x1a")
 
     def _undecodable(self, number: int) -> TableError:
         return TableError(

@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -19,6 +19,7 @@ _CURRENCY = re.compile("[$£¥€₩₪₹₺₽]")
 _CURRENCY_AT_AN_END = re.compile(rf"^([-+(]?){_CURRENCY.pattern} *+|(?<! ) *+{_CURRENCY.pattern}(\)?)$")
 _INDIAN_GROUPS = re.compile(r"[-+]?[1-9]\d?(?:,\d\d)+,\d{3}(?:\.\d*)?")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}%?")
+_DECIMAL_COMMA = re.compile(r"-?\d+,(?!\d{3}$)\d+")
 _ACCOUNTING_NEGATIVE = re.compile(r"\((\d[^()]*)\)|(\d.*)-")
 _OTHER = {".": ",", ",": "."}
 _WRITTEN_WITH = {
@@ -43,11 +44,10 @@ def _tidied(text: str) -> str:
 class NumberReader:
     """Keeps one decimal mark for a whole table, learned from the first number that can be read only one way."""
 
-    def __init__(self, decimal: str | None, delimiter: str | None) -> None:
+    def __init__(self, decimal: str | None, delimiter: str | None, first_cells: Callable[[], Iterable[Any]]) -> None:
         self._mark = decimal
         self._currency: str | None = None
-        # Semicolons come from places where 1.234 may be more than a thousand.
-        self._doubts_points = delimiter == ";"
+        self._delimiter, self._first_cells = delimiter, first_cells
 
     @property
     def settled(self) -> bool:
@@ -62,6 +62,12 @@ class NumberReader:
                 fitting = [mark for mark, form in _WRITTEN_WITH.items() if form.fullmatch(text)]
                 if len(fitting) == 1:
                     self._mark = fitting[0]
+
+    def _doubts_points(self) -> bool:
+        """Semicolons, and decimal commas in any column, come from places where 1.234 may be more than a thousand."""
+        if self._delimiter in (",", ";"):
+            return self._delimiter == ";"
+        return any(isinstance(cell, str) and _DECIMAL_COMMA.fullmatch(cell) for cell in self._first_cells())
 
     def at_once(self, values: Sequence[Any]) -> np.ndarray | None:
         """Plain numbers in one call, or `None` if some value needs `one`."""
@@ -95,7 +101,7 @@ class NumberReader:
         if text.lower().lstrip("+-") in ("inf", "infinity"):
             return float(text)
         if self._mark is None and _EITHER_WAY.fullmatch(text):
-            if "," in text or self._doubts_points:
+            if "," in text or self._doubts_points():
                 raise CellError(
                     f"holds {shown(value)}, whose {'comma' if ',' in text else 'point'} may mark decimals or "
                     "thousands. Give the decimal mark: --decimal , or --decimal ."

@@ -30,7 +30,7 @@ class Reading:
         self.columns = Columns(source)
         self.widths: dict[tuple[int, ...], int] = {}
         self._stack = stack
-        self._numbers = NumberReader(decimal, source.delimiter)
+        self._numbers = NumberReader(decimal, source.delimiter, lambda: source.head.cells(range(len(source.columns))))
         self._seen: dict[int, SeenIds] = {}
         self._holding_names: dict[tuple[int, ...], bool] = {}
         self._vocabulary = Vocabulary([])

@@ -2,6 +2,7 @@
 
 import gzip
 import re
+from datetime import date
 
 import pytest
 
@@ -80,6 +81,12 @@ CASES = [
     ("<html><table><tr><td>text", TEXTS, ": is a web page or XML"),
     (b"ARROW1\0\0", TEXTS, ": is an Arrow or Feather file"),
     (b"\x80\x05\x95\x05", TEXTS, ": is a Python pickle"),
+    ("x\ty\n1.234\t0,5\n", X, ", line 2: column 'x' holds '1.234', whose point may mark decimals or thousands"),
+    (as_xlsx(data=[["x"], [date(2024, 5, 1)]]), X, ", row 2: column 'x' holds the date 2024-05-01, which is not a"),
+    ("id;labels\n1;{'a': 1}\n", LABELS, ", line 2: column 'labels' holds \"{'a': 1}\", which is not a whole list"),
+    ("id;labels\n1;[{'a': 1}]\n", LABELS, ", line 2: column 'labels' holds \"[{'a': 1}]\", which is not a whole"),
+    ("id;labels\n1;['a', 'b\n", LABELS, ", line 2: column 'labels' holds \"['a', 'b\", which is not a whole list"),
+    ("{'text': 'a'}\n", TEXTS, ", line 1: is not valid JSON: Expecting property name enclosed in double quotes"),
     ("," * limits.MAX_COLUMNS + "text\n", TEXTS, ", line 1: has 250,001 columns, and the limit is 250,000"),
 ]
 

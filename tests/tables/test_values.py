@@ -180,6 +180,12 @@ def test_labels_that_are_numbers(tmp_path):
     assert labels([1, 0], ["spam"]) == [["spam"], []]
 
 
+def test_typed_labels_keep_their_first_spelling(tmp_path):
+    typed = save(tmp_path, "labels\nBird\xa0strike\nbird  strike; BIRD STRIKE\n")
+    assert read(typed, "labels", size=1) == [["Bird strike"], ["Bird strike"]]
+    assert read(save(tmp_path, as_jsonl([{"labels": ["CO", "Co"]}])), "labels") == [["CO", "Co"]]
+
+
 def test_autocorrected_label(tmp_path):
     known = ["Pilot's error", "Go-around"]
     assert read(save(tmp_path, "labels\nPilot’s error; Go–around\n"), "labels", None, known) == [known]
