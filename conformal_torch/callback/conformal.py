@@ -92,7 +92,7 @@ class ConformalCallback(Callback):
         self._name, self._plots = name, plots
         self._fitter = Fitter(rule.score, fit_loader)
         self._keeper = Keeper(rule, None if path is None else Path(path).expanduser())
-        self._handover, self._in_child = Handover(), False
+        self._handover = Handover()
         self._changed_loops: list[tuple[Any, type]] = []
         self._validation: ValidationPass | None = None
         self._test: HeldOutPass | None = None
@@ -131,8 +131,7 @@ class ConformalCallback(Callback):
 
     @property
     def state_key(self) -> str:
-        if self._name is None:
-            self._collect()
+        self._collect()
         # A Trainer wants distinct keys before `setup` can give out names.
         return f"ConformalCallback[{self._name or id(self)}]"
 
@@ -145,8 +144,7 @@ class ConformalCallback(Callback):
         self._keeper.load_state(state_dict)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._in_child = hasattr(trainer.strategy.launcher, "_start_method")
-        self._adopt(self._handover.read(remove=not self._in_child))
+        self._collect()
         siblings = [each for each in getattr(trainer, "callbacks", ()) if isinstance(each, ConformalCallback)]
         paths = [each._keeper.path.resolve() for each in siblings if each._keeper.path is not None]
         if len(set(paths)) < len(paths):
@@ -163,7 +161,8 @@ class ConformalCallback(Callback):
         for loop, old_class in self._changed_loops:
             loop.__class__ = old_class
         self._changed_loops = []
-        if self._in_child and trainer.local_rank == 0:
+        spawned_or_forked = hasattr(trainer.strategy.launcher, "_start_method")
+        if spawned_or_forked and trainer.local_rank == 0:
             self._handover.write({"name": self._name, "calibrations": self._keeper.whole_state()})
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -269,10 +268,6 @@ class ConformalCallback(Callback):
             log_figures(trainer, evaluations[0], lambda plot: f"{prefix}{plot}{ending}")
 
     def _collect(self) -> None:
-        if not self._in_child:
-            self._adopt(self._handover.read(remove=True))
-
-    def _adopt(self, handed: dict[str, Any] | None) -> None:
-        if handed is not None:
+        if (handed := self._handover.news()) is not None:
             self._name = handed["name"]
             self._keeper.load_whole_state(handed["calibrations"])

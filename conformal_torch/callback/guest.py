@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
@@ -43,7 +43,7 @@ def _remember(value: Any, saved: list[tuple[Any, Any]], depth: int) -> None:
                 _remember(item, saved, depth - 1)
 
 
-def _is_small(value: Any) -> bool:
+def _is_small(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and value.numel() <= _LARGEST_COPIED
 
 

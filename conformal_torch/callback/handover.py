@@ -17,6 +17,7 @@ class Handover:
 
     def __init__(self) -> None:
         self._path = Path(tempfile.gettempdir(), f"conformal_torch-{uuid.uuid4().hex}", "state.pt")
+        self._seen: tuple[int, int] | None = None
         weakref.finalize(self, shutil.rmtree, self._path.parent, ignore_errors=True)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Handover":
@@ -28,11 +29,13 @@ class Handover:
         with replacing(self._path) as temporary, temporary.open("wb") as file:
             torch.save(state, file)
 
-    def read(self, *, remove: bool) -> dict[str, Any] | None:
-        """The state that was left, if any."""
-        if not self._path.exists():
+    def news(self) -> dict[str, Any] | None:
+        """The state that was left, unless this process has seen it. The file stays, as other ranks may need it."""
+        if not self._path.exists() or self._stamp() == self._seen:
             return None
-        state = torch.load(self._path, weights_only=True)
-        if remove:
-            self._path.unlink()
-        return state
+        self._seen = self._stamp()
+        return torch.load(self._path, weights_only=True)
+
+    def _stamp(self) -> tuple[int, int]:
+        status = self._path.stat()
+        return status.st_ino, status.st_mtime_ns

@@ -20,13 +20,13 @@ def pack(value: Storable) -> dict[str, Any]:
     }
 
 
-def unpack(packed: dict[str, Any], live: Storable) -> Any:
+def unpack(packed: dict[str, Any], live: Any) -> Any:
     """What was packed, with the functions (a callable `phi`) that `live` has in the same places."""
     if packed["format_version"] > _FORMAT_VERSION:
         raise ValueError("the checkpoint's calibration has a newer format: upgrade conformal_torch")
-    functions = {}
+    functions: dict[str, Any] = {}
     for place in packed["functions"]:
-        function = reduce(lambda owner, name: getattr(owner, name, None), place.split("."), live)
+        function: Any = reduce(lambda owner, name: getattr(owner, name, None), place.split("."), live)
         if not callable(function):
             raise ValueError(
                 f"the calibration was made with a function as {place}, which a checkpoint cannot hold: create the "

@@ -15,7 +15,7 @@ from conformal_torch.callback.extra_rows import ExtraRows, TargetPlace
 from conformal_torch.callback.fitting import Fit, Fitter
 from conformal_torch.callback.ranks import Ranks
 from conformal_torch.callback.reader import LoaderReader
-from conformal_torch.callback.roles import Roles, running_loaders
+from conformal_torch.callback.roles import Roles, running_loaders, warn_of_shared_rows
 from conformal_torch.callback.rows import Rows, drawn
 from conformal_torch.callback.settings import Settings
 from conformal_torch.callback.tally import Scored, Tally
@@ -114,6 +114,7 @@ class ValidationPass(_Pass):
             warn("the calibration loader gave no rows, so ConformalCallback did not calibrate")
             return None
         self._warn_if_cut()
+        warn_of_shared_rows(self._trainer, roles)
         predictor = fit.predictor(self._settings.rule)
         usable = with_targets(rows, predictor)
         predictor.calibrate_scores(usable.scores, groups=usable.groups).fingerprint = self._weights

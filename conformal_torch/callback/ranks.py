@@ -8,6 +8,7 @@ import torch.distributed as dist
 from pytorch_lightning import LightningModule, Trainer
 
 T = TypeVar("T")
+_SKIP_WITHOUT_LOADERS = property(lambda loop: not loop.max_batches)
 
 
 class Ranks:
@@ -75,8 +76,13 @@ def include_empty_ranks(trainer: Trainer, module: LightningModule) -> list[tuple
     allowed = any(getattr(each, "allow_zero_length_dataloader_with_multiple_devices", False) for each in sources)
     if trainer.world_size == 1 or not allowed:
         return []
-    loops = [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
-    changed = [(loop, type(loop)) for loop in loops]
+    loops: list[Any] = [
+        trainer.fit_loop.epoch_loop.val_loop,
+        trainer.validate_loop,
+        trainer.test_loop,
+        trainer.predict_loop,
+    ]
+    changed = [(loop, type(loop)) for loop in loops if type(loop).skip is not _SKIP_WITHOUT_LOADERS]
     for loop, old in changed:
-        loop.__class__ = type(old.__name__, (old,), {"skip": property(lambda loop: not loop.max_batches)})
+        loop.__class__ = type(old.__name__, (old,), {"skip": _SKIP_WITHOUT_LOADERS})
     return changed

@@ -38,7 +38,7 @@ class LoaderReader:
         if self._ranks.count > 1 and len(set(self._ranks.gather(self._order))) > 1:
             raise ValueError(
                 "the ranks' samplers put the rows in different orders, so some rows arrived twice and others never: "
-                f"use a sampler that is not random, or {_ADD_INDEX.format(step=self._step)}"
+                "use a sampler that is not random, or seed it alike on all ranks"
             )
 
     def shortfall(self, limit: float | None) -> str | None:
@@ -49,9 +49,14 @@ class LoaderReader:
             cut = self.batches == limit and isinstance(limit, int)
         if cut and limit is not None:
             return f"limit_val_batches={limit} stopped after the first {self.batches} batches"
-        batch_size = getattr(self._loader, "batch_size", None)
-        if batch_size and self._loader.drop_last and not isinstance(self._loader.dataset, IterableDataset):
-            dropped = len(self._loader.sampler) % batch_size
+        # The length of a stream is only a hint.
+        indexed = isinstance(self._loader, DataLoader) and not isinstance(self._loader.dataset, IterableDataset)
+        if cut and indexed:
+            return f"the pass ended after {self.batches} of {len(self._loader)} batches, as a resumed one may"
+        if self._sampler is not None and self._sampler.drop_last and (dropped := self._length % self._ranks.count):
+            return f"the DistributedSampler's drop_last=True left out the last {dropped} rows"
+        if indexed and self._loader.drop_last:
+            dropped = len(self._loader.sampler) % self._loader.batch_size
             return f"drop_last=True left out the last {dropped} rows" if dropped else None
         return None
 
@@ -69,7 +74,7 @@ class LoaderReader:
 
     def _order(self) -> tuple[Any, ...] | None:
         sampler = self._sampler
-        if sampler is None or not self._numbered:
+        if sampler is None or not self.batches:
             return None
         if self._numbered > len(sampler):
             raise ValueError(

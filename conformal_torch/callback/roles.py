@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytorch_lightning import Trainer
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+
+from conformal_torch.errors import warn
 
 LoaderName = int | str
 """A loader's position, or its key in a dict of loaders."""
@@ -58,3 +61,25 @@ def resolve_roles(
     if len(set(roles.loaders)) < len(roles.loaders):
         raise ValueError("fit_loader, calibration_loader and evaluation_loader must be different loaders")
     return roles
+
+
+def warn_of_shared_rows(trainer: Trainer, roles: Roles) -> None:
+    """Notices the plain slip of giving the calibration loader's very data set another role too."""
+    loaders = running_loaders(trainer)
+    others = {
+        "trains the model, which voids the guarantee": trainer.train_dataloader,
+        "fits the score, which voids the guarantee": None if roles.fit is None else loaders[roles.fit],
+        "evaluates, so its coverage says nothing": None if roles.evaluation is None else loaders[roles.evaluation],
+    }
+    if (calibrating := _whole_dataset(loaders[roles.calibration])) is not None:
+        for role, loader in others.items():
+            if _whole_dataset(loader) is calibrating:
+                warn(f"the calibration loader's data set also {role}: give each role its own rows")
+
+
+def _whole_dataset(loader: Any) -> Any:
+    """None where a sampler may be choosing some of the rows."""
+    if isinstance(loader, DataLoader) and loader.batch_size is not None:
+        whole = type(loader.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
+        return loader.dataset if whole else None
+    return None

@@ -29,7 +29,7 @@ class Columns:
 
     def take(self, rows: Tensor) -> Self:
         """A copy, on the CPU, of the rows that a mask or an index on the CPU selects."""
-        taken = {
+        taken: dict[str, Any] = {
             name: column[rows.to(column.device)].cpu() if isinstance(column, Tensor) else column[rows.numpy()]
             for name, column in vars(self).items()
             if column is not None

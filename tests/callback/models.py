@@ -51,7 +51,7 @@ class Steps:
         super().__init__()
         self.task, self.returns = task, returns
         self.dropout, self.linear = nn.Dropout(dropout), nn.Linear(FEATURES, OUTPUTS)
-        self.linear.weight.data, self.linear.bias.data = TRUE_WEIGHT.T * 0.75, torch.full((OUTPUTS,), -0.5)
+        self.linear.weight.data, self.linear.bias.data = TRUE_WEIGHT.T.contiguous() * 0.75, torch.full((OUTPUTS,), -0.5)
 
     def forward(self, x):
         return self.linear(self.dropout(x))
@@ -86,9 +86,9 @@ QUIET = {
 }
 
 
-def trainer(*callbacks, package=pl, **options):
-    saves = any(isinstance(callback, package.callbacks.ModelCheckpoint) for callback in callbacks)
-    return package.Trainer(callbacks=list(callbacks), **{**QUIET, "enable_checkpointing": saves, **options})
+def trainer(*callbacks, **options):
+    saves = any(isinstance(callback, pl.callbacks.Checkpoint) for callback in callbacks)
+    return pl.Trainer(callbacks=list(callbacks), **{**QUIET, "enable_checkpointing": saves, **options})
 
 
 def outputs(model, data):

@@ -2,7 +2,12 @@
 
 import pytest
 import torch
-from pytorch_lightning.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
+from pytorch_lightning.callbacks import (
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from torch.optim.swa_utils import get_ema_avg_fn
 
 import conformal_torch as ct
@@ -86,7 +91,7 @@ def test_a_weights_only_checkpoint_gets_no_calibration_of_other_weights():
     model, _, run, path = trained(checkpoint=first_epoch)
     with pytest.raises(ct.StaleCalibrationError, match=STALE):
         run.test(model, loader(TEST), ckpt_path=path)
-    with pytest.raises(ValueError, match="not calibrated.*save_weights_only"):
+    with pytest.raises(ValueError, match=r"not calibrated.*save_weights_only"):
         trainer(ConformalCallback(ct.InteractionScore())).test(Model(), loader(TEST), ckpt_path=path)
 
 
@@ -125,12 +130,27 @@ def test_resuming_ends_where_an_unbroken_training_does():
     assert resumed.predictor.threshold() == unbroken.predictor.threshold()
 
 
-def test_a_checkpoint_from_mid_validation_does_not_shorten_the_next_calibration():
+def test_resuming_in_mid_epoch_calibrates_on_all_rows():
     path = trained(checkpoint={"every_n_train_steps": 5}, val_check_interval=2)[3]
     resumed = ConformalCallback(ct.InteractionScore())
     run = trainer(resumed, max_epochs=3, val_check_interval=2)
     run.fit(model := Model(), loader(TRAIN), loader(CALIBRATION), ckpt_path=path)
     assert (resumed.predictor.n_calibration, resumed.predictor.threshold()) == (199, right_threshold(model))
+
+
+def test_resuming_in_mid_validation_is_never_silently_short():
+    class Interrupted(Model):
+        def validation_step(self, batch, batch_idx):
+            if batch_idx == 2 and self.current_epoch == 1:
+                raise OSError("out of power")
+            return super().validation_step(batch, batch_idx)
+
+    with pytest.raises(OSError, match="out of power"):
+        run = trainer(ConformalCallback(plain_score()), OnExceptionCheckpoint("."), max_epochs=2)
+        run.fit(Interrupted(), loader(TRAIN), loader(CALIBRATION))
+    resumed = ConformalCallback(plain_score())
+    with pytest.warns(ct.ConformalWarning, match="the pass ended after 2 of 4 batches"):
+        trainer(resumed, max_epochs=2).fit(Model(), loader(TRAIN), loader(CALIBRATION), ckpt_path="on_exception.ckpt")
 
 
 def test_a_function_as_phi_stays_out_of_the_checkpoint():

@@ -86,9 +86,10 @@ def test_no_batch_or_graph_is_kept():
 
     for score in (ct.EllipsoidScore(ct.PredictedCovariance("log_variance")), ct.EllipsoidScore()):
         storages, model = [], Leaky("regression")
-        model.linear, data = torch.nn.Linear(4, 4), regression_data(99, 1).tensors
-        rows = loader(TensorDataset(data[0], data[1][:, :4], data[2]), 16)
-        trainer(ConformalCallback(score), inference_mode=False).fit(model, rows, rows)
+        model.linear = torch.nn.Linear(4, 4)
+        data = [regression_data(99, seed).tensors for seed in (0, 1)]
+        loaders = [loader(TensorDataset(x, y[:, :4], index), 16) for x, y, index in data]
+        trainer(ConformalCallback(score), inference_mode=False).fit(model, *loaders)
         assert len(storages) >= 7
 
 

@@ -186,6 +186,17 @@ def test_a_repeated_index_counts_once_and_ties_count_all():
         trainer(conformal).validate(model, loader(TensorDataset(*data[:][:2], torch.arange(60) % 16)))
 
 
+@pytest.mark.parametrize("role", ["trains", "fits", "evaluates"])
+def test_the_calibration_rows_in_another_role_warn(role):
+    calibration = regression_data(64, 0)
+    train, fit, evaluation = (
+        loader(calibration if each == role else regression_data(64, 1)) for each in ("trains", "fits", "evaluates")
+    )
+    run = trainer(ConformalCallback(ct.EllipsoidScore(), fit_loader=1, evaluation_loader=2))
+    with pytest.warns(ct.ConformalWarning, match=f"data set also {role}"):
+        run.fit(Model("regression"), train, [loader(calibration), fit, evaluation])
+
+
 def test_a_training_without_validation_warns():
     with pytest.warns(ct.ConformalWarning, match="no validation"):
         trainer(ConformalCallback(plain_score())).fit(Model(), loader(label_data(64, 0)))
