@@ -10,7 +10,6 @@ from torch import Tensor
 
 from conformal_torch.inputs import Array, as_tensor, row_thresholds
 from conformal_torch.protocols import Score
-from conformal_torch.regression import kernels
 from conformal_torch.regression.checks import checked_features, checked_preds, checked_target, fitting_rows
 from conformal_torch.regression.chunks import MEMORY_BUDGET, checked_budget, row_chunks
 from conformal_torch.regression.covariance import Covariance, GlobalCovariance
@@ -108,7 +107,7 @@ class EllipsoidScore(Score, kind="ellipsoid_score"):
         thresholds = row_thresholds(threshold, len(preds), preds.device).contiguous()
         shared = isinstance(self.covariance, GlobalCovariance)
         centers = preds.new_empty(preds.shape)
-        factors = kernels.empty_factors(min(len(preds), 1) if shared else len(preds), preds.shape[1], preds.device)
+        factors = preds.new_empty(min(len(preds), 1) if shared else len(preds), preds.shape[1], preds.shape[1])
         for rows, center, factor in self._chunks(preds, features):
             centers[rows], factors[slice(1) if shared else rows] = center, factor
         return Ellipsoids(

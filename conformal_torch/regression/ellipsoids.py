@@ -11,7 +11,7 @@ from torch import Tensor
 from conformal_torch.inputs import Array
 from conformal_torch.protocols import Region
 from conformal_torch.regression import kernels
-from conformal_torch.regression.checks import checked_target, shaped_target
+from conformal_torch.regression.checks import checked_target
 from conformal_torch.regression.chunks import MEMORY_BUDGET, row_chunks
 from conformal_torch.regression.radial import Radial, log_determinant, log_unit_ball, sum_columns
 
@@ -83,15 +83,8 @@ class Ellipsoids(Region):
 
         This is `score <= threshold` to the last bit, and reuses each row's factor.
         """
-        target = shaped_target(target, self.center, candidates=True)
-        targets = target if target.ndim == 3 else target[:, None]
-        inside = None
-        if not self._radial.density:
-            inside = kernels.within_radius(self._factor, self.center, targets, self.threshold)
-        if inside is None:
-            inside = self._compare_scores(
-                checked_target(targets, self.center, drop_missing=self.drop_missing, candidates=True)
-            )
+        target = checked_target(target, self.center, drop_missing=self.drop_missing, candidates=True)
+        inside = self._compare_scores(target if target.ndim == 3 else target[:, None])
         return inside if target.ndim == 3 else inside[:, 0]
 
     def log_size(self) -> Tensor:

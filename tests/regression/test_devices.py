@@ -6,7 +6,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import conformal_torch as ct
-from conformal_torch.regression import kernels
 from tests.regression.noisy_rows import noisy_rows, on, region_of
 
 SCORES = {
@@ -48,12 +47,3 @@ def test_results_stay_on_the_device_with_no_wait_and_no_loop_over_rows(name):
         assert all(result.is_meta for result in results)
         assert [(each.shape, each.dtype) for each in results] == [(e.shape, e.dtype) for e in all_results(score, rows)]
     assert counts[1] <= counts[0]
-
-
-def test_a_gpu_without_triton_gets_plain_torch_and_a_warning(monkeypatch):
-    def missing(name):
-        raise ModuleNotFoundError("No module named 'triton'")
-
-    monkeypatch.setattr(kernels, "import_module", missing)
-    with pytest.warns(ct.ConformalWarning, match="No module named 'triton'.*much slower"):
-        assert kernels._load_fused.__wrapped__(torch.device("cuda")) is None

@@ -54,3 +54,14 @@ def test_factors_and_distances_match_torchs_linear_algebra(module, m, k):
     offsets = targets - center[:, None]
     expected = (offsets * torch.linalg.solve(covariance, offsets.mT).mT).sum(dim=2)
     torch.testing.assert_close(module.squared_distances(factor, center, targets), expected, rtol=1e-10, atol=0)
+
+
+def test_in_plain_torch_a_factor_is_the_same_in_any_batch_and_finite_for_identical_targets():
+    residuals = hard_points("normal", 200, 3, 0)[:, [0, 1, 1, 2]]
+    neighbors = nearest_by_sorting(residuals, residuals, 37)
+    whole, part = (
+        plain.local_factors(residuals, each, 1.0, torch.zeros(4, 4).double(), 1e-11)
+        for each in (neighbors, neighbors[7:8])
+    )
+    assert whole.diagonal(dim1=1, dim2=2).log().isfinite().all()
+    assert torch.equal(part, whole[7:8])

@@ -1,4 +1,8 @@
-"""The kernels in plain torch, for devices that have no fused ones. All is float64, which autocast leaves alone."""
+"""The kernels in plain torch, for any device. All is float64, which autocast and TF32 leave alone.
+
+Sums and factorisations are spelled out in elementwise steps, because torch's own round differently with the number of
+rows and candidates.
+"""
 
 import torch
 from torch import Tensor
@@ -19,19 +23,28 @@ def nearest(columns: Tensor, queries: Tensor, k: int) -> Tensor:
 
 
 def sample_covariance(rows: Tensor) -> Tensor:
-    """Of `rows` `[..., n, m]`."""
-    centered = rows - rows.mean(dim=-2, keepdim=True)
-    return centered.mT @ centered / max(rows.shape[-2] - 1, 1)
+    centered = rows - rows.mean(dim=0)
+    return centered.T @ centered / (len(rows) - 1)
 
 
 def local_factors(residuals: Tensor, neighbors: Tensor, weight: float, base: Tensor, ridge: float) -> Tensor:
-    covariance = weight * sample_covariance(residuals[neighbors]) + base
-    covariance.diagonal(dim1=1, dim2=2).mul_(1 + ridge)
-    return torch.linalg.cholesky_ex(covariance).L  # `cholesky` would wait for the device, to look for errors.
+    k, centered = neighbors.shape[1], residuals[neighbors.T]
+    centered -= _sum_in_place(centered.clone()) / k
+    factor = base.new_zeros(len(neighbors), *base.shape)
+    for column in range(len(base)):
+        products = _sum_in_place(centered[..., column:] * centered[..., column, None])
+        factor[:, column:, column] = products * (weight / max(k - 1, 1)) + base[column:, column]
+    # The ridge keeps each true pivot above its floor, so only rounding can reach that.
+    floors = factor.diagonal(dim1=1, dim2=2).mul_(1 + ridge) * (ridge / 2)
+    for column in range(len(base)):
+        root = torch.maximum(factor[:, column, column], floors[:, column]).sqrt()
+        factor[:, column, column] = root
+        below = factor[:, column + 1 :, column].div_(root[:, None])
+        factor[:, column + 1 :, column + 1 :] -= below[:, :, None] * below[:, None, :]
+    return factor.tril_()
 
 
 def squared_distances(factor: Tensor, center: Tensor, targets: Tensor) -> Tensor:
-    # Column by column, because a triangular solver rounds differently with the number of rows and candidates.
     rest = targets - center[:, None]
     squared = center.new_zeros(targets.shape[:2])
     for column in range(center.shape[1]):
@@ -39,3 +52,12 @@ def squared_distances(factor: Tensor, center: Tensor, targets: Tensor) -> Tensor
         squared += solved * solved
         rest[..., column + 1 :] -= solved[..., None] * factor[:, None, column + 1 :, column]
     return squared
+
+
+def _sum_in_place(values: Tensor) -> Tensor:
+    """The sum over the first dimension, by halves. It overwrites `values`."""
+    while len(values) > 1:
+        half = len(values) // 2
+        values[:half] += values[-half:]
+        values = values[:-half]
+    return values[0]
