@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import conformal_torch as ct
 from benchmarks import volumes
-from benchmarks.forests import PLANS, Rows, real_fold
+from benchmarks.forests import PLANS, Plan, Rows, real_fold
 from conformal_torch.regression.copula_comparison import UnguaranteedCopula
 
 ALPHA = 0.1
@@ -65,8 +65,12 @@ def table_rows(name: str) -> Iterator[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sets", nargs="+", choices=list(PLANS), default=list(PLANS))
+    parser.add_argument("--full", action="store_true", help="all ten folds and all rows, which takes hours")
+    arguments = parser.parse_args()
+    if arguments.full:
+        PLANS.update(dict.fromkeys(PLANS, Plan()))
     header = ["Set (targets, calibration rows)", "Method", "Slides", "As published", "Guaranteed", "Guaranteed, mean"]
-    rows = (row for name in parser.parse_args().sets for row in table_rows(name))
+    rows = (row for name in arguments.sets for row in table_rows(name))
     volumes.print_table("Coverage in % / median volume. Only the last two columns have the guarantee.", header, rows)
 
 

@@ -8,8 +8,9 @@ from benchmarks.forests import SEED, Rows
 from benchmarks.real_volumes import ALPHA, as_published
 from conformal_torch.regression.copula_comparison import UnguaranteedCopula
 
-TARGETS, FITTING_ROWS, TEST_ROWS, REPEATS = 16, 1000, 100, 300
-CALIBRATION_ROWS = (30, 100, 800)
+TARGETS, FITTING_ROWS, TEST_ROWS = 16, 1000, 300
+REPEATS = {30: 300, 100: 150, 800: 50}
+"""For each number of calibration rows. Coverage varies less between large calibrations."""
 
 
 def draw(rows: int, generator: np.random.Generator) -> Rows:
@@ -32,22 +33,26 @@ def outcomes(method: str, score: ct.Score, calibration: Rows, test: Rows) -> dic
     return found
 
 
+def mean_coverage(repeats: list[volumes.Outcome]) -> str:
+    shares = 100 * np.array([each.covered.mean() for each in repeats])
+    return f"{shares.mean():.1f} ± {shares.std(ddof=1) / len(shares) ** 0.5:.1f}"
+
+
 def main() -> None:
     generator = np.random.default_rng(SEED)
     fitting = draw(FITTING_ROWS, generator)
     scores = {method: volumes.fitted(volumes.published_score(method), fitting) for method in volumes.PUBLISHED_METHODS}
     table: dict[str, dict[int, list[volumes.Outcome]]] = {}
-    for n in CALIBRATION_ROWS:
-        # Coverage varies less between large calibrations, so they need fewer repeats.
-        for _ in range(max(30, REPEATS * min(CALIBRATION_ROWS) // n)):
+    for n, repeats in REPEATS.items():
+        for _ in range(repeats):
             calibration, test = draw(n, generator), draw(TEST_ROWS, generator)
             for method, score in scores.items():
                 for name, outcome in outcomes(method, score, calibration, test).items():
                     table.setdefault(name, {}).setdefault(n, []).append(outcome)
     volumes.print_table(
-        f"Coverage in % for {TARGETS} targets at α = {ALPHA}",
-        ["Method", *(f"{n} calibration rows" for n in CALIBRATION_ROWS)],
-        ([name, *map(volumes.coverage, table[name].values())] for name in sorted(table, key=lambda name: "(" in name)),
+        f"Coverage in % ± its standard error, for {TARGETS} targets at α = {ALPHA}",
+        ["Method", *(f"{n} calibration rows" for n in REPEATS)],
+        ([name, *map(mean_coverage, table[name].values())] for name in sorted(table, key=lambda name: "(" in name)),
     )
     largest = max(each.volume.max() for row in table.values() for found in row.values() for each in found)
     print(f"\nAll regions are finite: {np.isfinite(largest)}")

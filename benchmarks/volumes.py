@@ -10,7 +10,7 @@ import conformal_torch as ct
 from benchmarks.forests import PLANS, SEED, Fold, Rows
 
 PUBLISHED_METHODS = ("SEC", "NEC", "SGE", "NLE")
-_SPLITS, _ENOUGH_TEST_ROWS = 10, 4000
+_SPLITS, _ENOUGH_TEST_ROWS = 50, 4000
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ def outcome(predictor: ct.ConformalPredictor, test: Rows, alpha: float = 0.1) ->
 
 
 def deals(name: str, fold: Fold) -> Iterator[tuple[Rows, Rows]]:
-    """A fold's calibration and test rows, then the same rows dealt afresh, which stands in for folds that are not run.
+    """A fold's calibration and test rows, then the same rows dealt afresh, which averages out the luck of one split.
 
-    A set gets ten splits in all, or fewer once they hold 4,000 test rows.
+    A set gets about 50 splits in all, or fewer once they hold 4,000 test rows.
     """
     yield fold.calibration, fold.test
     n, n_test = len(fold.calibration.target), len(fold.test.target)
