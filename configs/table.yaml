@@ -1,10 +1,9 @@
-# A regressor on a table whose targets are the columns named target_*. For your own, pass --data.path.
+# A regressor for your own table, whose targets are the columns named target_*: pass --data.path.
 model:
   class_path: train.regression.model.Regressor
 data:
   class_path: train.regression.data.TableData
   init_args:
-    path: $CONFORMAL_TORCH_DATA/regression/scm20d.csv.gz
     target_columns: target_*
 conformal:
   score:

@@ -58,8 +58,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("runs"), help="where the results go (default: runs)")
     folder = parser.parse_args().folder
     del sys.argv[1:]  # LightningCLI warns when it gets arguments both ways.
-    for name in ("pytorch_lightning", "lightning_fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
+    logging.disable(logging.INFO)
     transformers.logging.set_verbosity_error()  # It would report that the new head is not trained yet.
     transformers.logging.disable_progress_bar()
     text_demo(folder / "demo")

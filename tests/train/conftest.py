@@ -16,7 +16,7 @@ CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 def encoder(tmp_path_factory):
     """The folder of a tiny random BERT that knows the tickets' words."""
     folder = tmp_path_factory.mktemp("encoder")
-    words = sorted(set(re.findall(r"\w+|\S", " ".join(generate_tickets(500)[0]).lower())))
+    words = sorted(set(re.findall(r"[a-z]+|\S", " ".join(generate_tickets(500)[0]).lower())))
     vocabulary = {word: number for number, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
     BertTokenizer(vocab=vocabulary).save_pretrained(folder)
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}

@@ -104,12 +104,12 @@ def test_a_hub_data_set_shaped_like_the_papers(fit, encoder, tickets, monkeypatc
 
 
 def test_a_spreadsheet_trains_like_json_lines_and_its_columns_are_remembered(fit_text, tickets, capsys):
-    fit_text("arxiv", PLAIN_SCORE)
+    fit_text("text", PLAIN_SCORE)
     expected = results()
     lines = ["Nr;Message;Topics", *(f"{row['id']};{row['text']};{'|'.join(row['labels'])}" for row in tickets)]
     Path("tickets.csv.gz").write_bytes(gzip.compress("\r\n".join(lines).encode("utf-8-sig")))
     columns = ("--data.id_column=nr", "--data.text_column=message", "--data.label_column=topics")
-    fit_text("arxiv", PLAIN_SCORE, "--data.path=tickets.csv.gz", *columns)
+    fit_text("text", PLAIN_SCORE, "--data.path=tickets.csv.gz", *columns)
 
     assert results() == expected
     assert evaluated(capsys, "--model=run/model", "--data=tickets.csv.gz")["rows"] == 500

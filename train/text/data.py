@@ -96,7 +96,9 @@ class TextData(LabelledTexts):
         batch_size: int = 128,
     ) -> None:
         if (path is None) == (hub_name is None):
-            raise ValueError("give exactly one of data.path and data.hub_name, and set the other to null")
+            raise ValueError(
+                "give exactly one of --data.path and --data.hub_name; a config's value is removed with null"
+            )
         ids, texts, labels, groups = [], [], [], []
         with open_file(path, format) if path is not None else open_hub(str(hub_name)) as table:
             for batch in table.batches():

@@ -92,7 +92,9 @@ def _ticket(generator: random.Random) -> tuple[str, list[str]]:
     }
     clauses = [_wording(label, generator).format(**details) for label in spoken]
     sentences = [f"{clause[0].upper()}{clause[1:]}." for clause in clauses]
-    text = " ".join([generator.choice(_OPENINGS), *sentences, generator.choice(_CLOSINGS)]).strip()
+    # The number keeps tickets distinct: the command warns of a text that is in two splits.
+    reference = f"Case {generator.randrange(1_000_000)}."
+    text = " ".join([generator.choice(_OPENINGS), *sentences, reference, generator.choice(_CLOSINGS)]).strip()
     return text, sorted([problem, *companions])
 
 
