@@ -50,13 +50,17 @@ def checked_outputs(preds: Array, n_labels: int, inputs: str, *, copy: bool = Fa
     """Logits or probabilities as contiguous float32 or float64 `[B, c]` on the CPU, with no loss of precision."""
     preds = _matrix(as_tensor(preds, "preds"), "preds", n_labels)
     dtype = torch.float32 if preds.is_floating_point() and preds.element_size() <= 4 else torch.float64
-    outputs = preds.to("cpu", dtype, copy=copy).contiguous()
+    outputs = preds.to("cpu", dtype).contiguous()
     if outputs.numel() == 0:
         return outputs
-    smallest, largest = outputs.numpy().min(), outputs.numpy().max()
+    if copy and outputs.data_ptr() == preds.data_ptr():
+        outputs = torch.from_numpy(
+            outputs.numpy().copy()
+        )  # NumPy asks for huge pages, which fill several times faster.
+    smallest = outputs.numpy().min()
     if np.isnan(smallest):
         refuse_rows(outputs.isnan(), "preds has NaN")
-    if inputs == "probabilities" and not 0 <= smallest <= largest <= 1:
+    if inputs == "probabilities" and not 0 <= smallest <= outputs.numpy().max() <= 1:
         refuse_rows((outputs < 0) | (outputs > 1), "probabilities are outside [0, 1]", 'for logits use inputs="logits"')
     return outputs
 

@@ -1,5 +1,6 @@
 """The C++ search, for any score made of a cost for each label and a non-negative cost for each pair of labels."""
 
+import sys
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,6 +12,8 @@ from conformal_torch.labelsets import _search
 from conformal_torch.labelsets.penalty import Penalty
 from conformal_torch.labelsets.search import MEMORY_LIMIT, Count, Effort, Listing, Minima, Row, Search
 from conformal_torch.protocols import Size
+
+_FEW_MEMBERS = 2**23  # 128 MiB
 
 
 def to_units(costs: Tensor) -> Tensor:
@@ -49,9 +52,9 @@ class Interactions:
 class PackedListing(Listing):
     """Members as the search stored them: 16 bytes each, sharing the labels that they have in common."""
 
-    blocks: list[np.ndarray]
+    blocks: list[list[np.ndarray]]
     places: np.ndarray
-    """int64 `[B, 4]`: each row's block, first record, members and stems."""
+    """int64 `[B, 5]`: each row's thread, block, first record, members and stems."""
 
     def row(self, index: int) -> Row:
         starts, labels = _search.unpack_labels(*self._records(index), MEMORY_LIMIT // 4)
@@ -61,8 +64,8 @@ class PackedListing(Listing):
         return _search.unpack_scores(self._records(index)[0])
 
     def _records(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        block, first, members, stems = self.places[index].tolist()
-        records = self.blocks[block][first : first + members + stems]
+        thread, block, first, members, stems = self.places[index].tolist()
+        records = self.blocks[thread][block][first : first + members + stems]
         return records[:members], records[members:]
 
 
@@ -108,10 +111,13 @@ class PairwiseSearch(Search):
         )
 
     def members(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing:
-        found = self._batch(effort.workers).members(thresholds.numpy(), limit, algorithm, effort.max_steps)
-        blocks, places, complete, ranked, generated = found
-        fields = [torch.from_numpy(each) for each in (places[:, 2].copy(), complete, ranked, generated)]
-        return PackedListing(fields[0], fields[1], fields[2], fields[3], blocks, places)
+        return self._members(thresholds, limit, algorithm, effort, sys.maxsize)
+
+    def members_if_few(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing | None:
+        try:
+            return self._members(thresholds, limit, algorithm, effort, _FEW_MEMBERS)
+        except _search.TooMany:
+            return None
 
     def size(self, thresholds: Tensor, effort: Effort) -> Size:
         return Size(*map(torch.from_numpy, self._batch(effort.workers).size(thresholds.numpy(), effort.max_steps)))
@@ -123,6 +129,12 @@ class PairwiseSearch(Search):
             effort.max_steps,
         )
         return Minima(*map(torch.from_numpy, found))
+
+    def _members(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort, too_many: int) -> Listing:
+        found = self._batch(effort.workers).members(thresholds.numpy(), limit, algorithm, effort.max_steps, too_many)
+        blocks, places, complete, ranked, generated = found
+        fields = [torch.from_numpy(each) for each in (places[:, 3].copy(), complete, ranked, generated)]
+        return PackedListing(fields[0], fields[1], fields[2], fields[3], blocks, places)
 
     def _batch(self, workers: int) -> _search.Batch:
         native = self.interactions.native

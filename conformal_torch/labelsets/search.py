@@ -90,6 +90,10 @@ class Search(ABC):
     def members(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing:
         """The `limit` best members of each row. With a threshold of inf it finds at least one, whatever the budget."""
 
+    def members_if_few(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing | None:
+        """`members`, or None as soon as they need more than a small part of the memory limit. It saves a count."""
+        return None
+
     @abstractmethod
     def size(self, thresholds: Tensor, effort: Effort) -> Size:
         """Exact where counting takes at most `effort.max_steps`, else estimated."""

@@ -1,5 +1,6 @@
 """The region of a multi-label classifier: for each row, a set of whole label combinations."""
 
+from collections.abc import Iterator
 from functools import partial
 from numbers import Integral
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from conformal_torch.protocols import PValues, Region, Size
 
 _ALGORITHMS = ("auto", "ecp", "caecp", "pbecp")
 _MAX_MEMBERS = MEMORY_LIMIT // 32  # A member takes 16 bytes, and about as much again for the labels that it shares.
+_MAX_EXPLAINED = 1000
+_CELLS_AT_A_TIME = 2**20
 _LARGEST = 2**60
 
 # Default budgets for one row. A step takes a few nanoseconds.
@@ -102,8 +105,11 @@ class LabelSets(Region):
             raise ValueError(f"algorithm must be one of {', '.join(map(repr, _ALGORITHMS))}, got {algorithm!r}")
         steps = _steps_for(min(limit, _MAX_MEMBERS)) * (1 if algorithm == "auto" else _PAPER_FACTOR)
         effort = self._effort(workers, max_steps, steps)
-        self._refuse_too_many(limit, effort)
-        listing = self._search.members(self._thresholds, min(limit, _MAX_MEMBERS), algorithm, effort)
+        request = (self._thresholds, min(limit, _MAX_MEMBERS), algorithm, effort)
+        listing = self._search.members_if_few(*request) if limit * len(self) > _MAX_MEMBERS else None
+        if listing is None:
+            self._refuse_too_many(limit, effort)
+            listing = self._search.members(*request)
         return Members(listing, self._search.n_labels, self.label_names, self._p_values, self.threshold.device)
 
     def size(self, *, workers: int | None = None, max_steps: int | None = None) -> Size:
@@ -125,10 +131,13 @@ class LabelSets(Region):
 
     def label_bounds(self, *, workers: int | None = None, max_steps: int | None = None) -> LabelBounds:
         """The labels in every member and in some member, found without listing."""
-        thresholds = self._thresholds
-        on, off, complete = self._search.minima(thresholds, None, self._effort(workers, max_steps, _SEARCH_STEPS))
-        possible = on <= thresholds[:, None]
-        return LabelBounds(*map(self._here, (possible & (off > thresholds[:, None]), possible, complete)))
+        effort, parts = self._effort(workers, max_steps, _SEARCH_STEPS), []
+        for sets in self._parts(effort):
+            thresholds = sets._thresholds
+            on, off, complete = sets._search.minima(thresholds, None, effort)
+            possible = on <= thresholds[:, None]
+            parts.append((possible & (off > thresholds[:, None]), possible, complete))
+        return LabelBounds(*(self._here(torch.cat(field)) for field in zip(*parts, strict=True)))
 
     def label_p_values(self, *, workers: int | None = None, max_steps: int | None = None) -> LabelPValues:
         """Each label's best p-value with it on and with it off. They do not depend on the `alpha` of these sets."""
@@ -140,10 +149,20 @@ class LabelSets(Region):
     def explain(self, top: int = 5, *, workers: int | None = None, max_steps: int | None = None) -> list[Explanation]:
         """A summary of each row's set for a person to read, with its `top` best combinations. `print` one."""
         effort = self._effort(workers, max_steps, _SEARCH_STEPS)
-        size = self._search.size(self._thresholds, self._effort(workers, max_steps, _STEPS_TO_COUNT_BEFORE_ESTIMATING))
-        top = _whole_number(top, "top", 0)
-        self._refuse_too_many(top, effort)
-        return explain(self._search, self._thresholds, size, self.label_names, self._p_values, top, effort)
+        if _whole_number(top, "top", 0) > _MAX_EXPLAINED:
+            raise ValueError(f"top must be at most {_MAX_EXPLAINED:,}, got {top:,}: members() lists more")
+        explanations = []
+        for sets in self._parts(effort):
+            size = sets.size(workers=workers, max_steps=max_steps)
+            explanations += explain(sets._search, sets._thresholds, size, self.label_names, sets._p_values, top, effort)
+        return explanations
+
+    def _parts(self, effort: Effort) -> Iterator["LabelSets"]:
+        """A few rows at a time, for methods that work with several numbers a label and return much less."""
+        rows = max(effort.workers, _CELLS_AT_A_TIME // self._search.n_labels)
+        if len(self) <= rows:
+            return iter([self])
+        return (self[start : start + rows] for start in range(0, len(self), rows))
 
     @property
     def _thresholds(self) -> Tensor:

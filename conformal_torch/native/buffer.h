@@ -2,10 +2,15 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <cstdlib>
 #include <new>
 #include <type_traits>
 #include <utility>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 namespace conformal {
 
@@ -17,6 +22,17 @@ class Buffer {
 
  public:
   Buffer() = default;
+
+  // For a result that will not grow. Faulting in small pages would take as long as the search that fills them.
+  explicit Buffer(size_t capacity) {
+    reallocate(std::max<size_t>(capacity, 1));
+#ifdef __linux__
+    constexpr size_t kHugePage = 1 << 21;
+    const size_t bytes = capacity * sizeof(T), skipped = -reinterpret_cast<uintptr_t>(data_) % kHugePage;
+    if (bytes >= skipped + kHugePage) madvise(reinterpret_cast<char*>(data_) + skipped, bytes - skipped, MADV_HUGEPAGE);
+#endif
+  }
+
   Buffer(Buffer&& other) noexcept { *this = std::move(other); }
   Buffer& operator=(Buffer&& other) noexcept {
     std::swap(data_, other.data_);
@@ -39,7 +55,6 @@ class Buffer {
     ++size_;
   }
   void clear() { size_ = 0; }
-  void shrink_to_fit() { reallocate(std::max<size_t>(size_, 1)); }
 
   size_t size() const { return size_; }
   T* begin() const { return data_; }

@@ -40,9 +40,7 @@ Result<T> hand_over(Container&& container, std::initializer_list<size_t> shape) 
 // A new array whose values the caller fills in.
 template <class T>
 Result<T> new_result(std::initializer_list<size_t> shape) {
-  Buffer<T> buffer;
-  buffer.spare(1 + std::reduce(shape.begin(), shape.end(), size_t{1}, std::multiplies()));
-  return hand_over<T>(std::move(buffer), shape);
+  return hand_over<T>(Buffer<T>(std::reduce(shape.begin(), shape.end(), size_t{1}, std::multiplies())), shape);
 }
 
 // `share_rows` with the GIL released. Raises what a signal handler raises, such as KeyboardInterrupt.

@@ -111,3 +111,10 @@ def test_ctrl_c_stops_a_search_that_would_never_end(search, workers):
     threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         getattr(sets, search)(workers=workers, max_steps=2**60, **limit)
+
+
+def test_many_small_sets_beyond_the_memory_limit_are_refused():
+    sets = independent(14).region(torch.zeros(5000, 14), 1000.0)
+    with pytest.raises(ValueError, match="memory limit of 2 GiB"):
+        sets.members(10**6)
+    assert sets[:600].members(10**6).counts.sum() == 600 * 2**14

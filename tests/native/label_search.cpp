@@ -61,8 +61,9 @@ struct Problem {
 
   // The scores that a listing reports, each checked against its labels.
   std::vector<Cost> list(int seed, Cost threshold, size_t limit, Algorithm algorithm, Budget budget) const {
-    Buffer<Record> records;
-    const Listed listed = Lister(mu, outputs).run(0, threshold, limit, algorithm, budget, records);
+    Blocks<Record> blocks;
+    const Listed listed = Lister(mu, outputs).run(0, threshold, limit, algorithm, budget, blocks);
+    const Buffer<Record>& records = blocks.all.back();
     std::vector<Cost> scores;
     for (size_t member = 0; member < listed.members; ++member) {
       std::vector<Label> on;

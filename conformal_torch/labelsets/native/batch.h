@@ -77,37 +77,41 @@ class Batch {
     return nb::make_tuple(on, off, complete);
   }
 
-  // Each thread's records go to Python as they lie, in a block of their own.
-  nb::tuple members(In<double, 1> thresholds, size_t limit, const std::string& name, int64_t steps) const {
+  // Throws TooMany as soon as the rows have `too_many` members in all.
+  nb::tuple members(In<double, 1> thresholds, size_t limit, const std::string& name, int64_t steps,
+                    size_t too_many) const {
     static const std::map<std::string, Algorithm> algorithms{{"auto", Algorithm::kAuto},
                                                              {"ecp", Algorithm::kEcp},
                                                              {"caecp", Algorithm::kCaecp},
                                                              {"pbecp", Algorithm::kPbecp}};
     const Algorithm algorithm = algorithms.at(name);
     const double* threshold = one_a_row(thresholds);
-    auto places = new_result<int64_t>({rows_, 4}), generated = new_result<int64_t>({rows_});
+    auto places = new_result<int64_t>({rows_, 5}), generated = new_result<int64_t>({rows_});
     auto complete = new_result<bool>({rows_}), ranked = new_result<bool>({rows_});
-    std::vector<Buffer<Record>> blocks(std::clamp<size_t>(rows_, 1, std::max(threads_, 1)));
-    std::atomic<int64_t> blocks_taken{0};
+    std::vector<Blocks<Record>> by_thread(std::clamp<size_t>(rows_, 1, std::max(threads_, 1)));
+    std::atomic<size_t> threads_started{0}, total{0};
     share_rows_without_gil(rows_, threads_, [&](Worker& worker) {
-      Lister lister(mu_, outputs_);
-      Buffer<Record> records;
-      const int64_t block = blocks_taken++;
+      Lister lister(mu_, outputs_, too_many);
+      Blocks<Record> blocks;
+      const size_t thread = threads_started++;
       for (int64_t row; worker.next(row);) {
         Budget budget(steps, worker);
-        const int64_t first = records.size();
-        const Listed listed = lister.run(row, to_threshold(threshold[row]), limit, algorithm, budget, records);
-        const int64_t place[] = {block, first, static_cast<int64_t>(listed.members),
-                                 static_cast<int64_t>(listed.stems)};
-        std::ranges::copy(place, places.data() + 4 * row);
+        const Listed listed = lister.run(row, to_threshold(threshold[row]), limit, algorithm, budget, blocks);
+        if ((total += listed.members) >= too_many) throw TooMany();
+        const size_t first = blocks.all.back().size() - listed.members - listed.stems;
+        const size_t place[] = {thread, blocks.all.size() - 1, first, listed.members, listed.stems};
+        std::ranges::copy(place, places.data() + std::size(place) * row);
         complete.data()[row] = listed.complete, ranked.data()[row] = listed.ranked;
         generated.data()[row] = listed.generated;
       }
-      records.shrink_to_fit();
-      blocks[block] = std::move(records);
+      by_thread[thread] = std::move(blocks);
     });
-    nb::list handed;
-    for (Buffer<Record>& block : blocks) handed.append(hand_over<int64_t>(std::move(block), {block.size(), 2}));
+    std::vector<std::vector<Result<int64_t>>> handed(by_thread.size());
+    for (size_t thread = 0; thread < by_thread.size(); ++thread) {
+      for (Buffer<Record>& block : by_thread[thread].all) {
+        handed[thread].push_back(hand_over<int64_t>(std::move(block), {block.size(), 2}));
+      }
+    }
     return nb::make_tuple(handed, places, complete, ranked, generated);
   }
 

@@ -54,6 +54,7 @@ nb::tuple unpack_labels(In<int64_t, 2> members, In<int64_t, 2> stems, size_t max
 
 NB_MODULE(_search, module) {
   nb::set_leak_warnings(false);  // A score in a global variable outlives the module, which is no leak.
+  nb::exception<TooMany>(module, "TooMany");
   module.attr("UNIT") = kUnit;
   module.attr("MAX_UNITS") = kMaxCost;
   module.def("pairs_seen", &find_pairs_seen);

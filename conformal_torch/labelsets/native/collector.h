@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "blocks.h"
 #include "walk.h"
 
 namespace conformal {
@@ -48,14 +49,19 @@ inline size_t labels_at_most(std::span<const Record> members, std::span<const Re
   return total;
 }
 
+struct TooMany : std::exception {};
+
 class Collector {
  public:
+  // Finding this many members, short of `keep`, throws TooMany.
+  size_t too_many = SIZE_MAX;
+
   // Falls once `keep` members are known: only a strictly better one is then worth finding, so ties end a search.
   Cost threshold = 0;
 
   // `enough`: a score so low that the search may stop once the members kept reach it.
   void reset(size_t keep, Cost enough = kBelowEverything) {
-    keep_ = trim_at_ = keep;
+    keep_ = keep, trim_at_ = std::min(keep, too_many);
     enough_ = enough;
     members_.clear(), stems_.clear();
     stems_in_use_ = 0;
@@ -117,17 +123,15 @@ class Collector {
   }
 
   // Appends the `limit` best members in order, then their stems. Returns the two counts.
-  std::pair<size_t, size_t> write(size_t limit, Buffer<Record>& out) {
-    const bool dropping = full() || members_.size() > limit;
+  std::pair<size_t, size_t> write(size_t limit, Blocks<Record>& out) {
     const size_t found = members_.size(), count = std::min(limit, found);
-    Record* scratch = members_.spare(found);
-    sort_by_cost(members_.begin(), found, scratch);
-    members_.set_size(count);
     stems_.set_size(stems_in_use_);
-    if (dropping) drop_unused_stems();
-    Record* place = out.spare(count + stems_.size());
-    std::ranges::copy(stems_, std::ranges::copy(members_, place).out);
-    out.set_size(out.size() + count + stems_.size());
+    members_.spare(found);
+    Record* place = out.spare(found + stems_.size());
+    sort_by_cost(members_.begin(), found, place);
+    if (full() || found > limit) drop_unused_stems({place, count});
+    std::ranges::copy(stems_, place + count);
+    out.keep(count + stems_.size());
     return {count, stems_.size()};
   }
 
@@ -143,6 +147,7 @@ class Collector {
   }
 
   void trim() {
+    if (!full()) throw TooMany();
     std::ranges::nth_element(members_, members_.begin() + keep_ - 1, {}, &Record::cost);
     members_.set_size(keep_);
     const Cost worst = members_[keep_ - 1].cost;
@@ -150,10 +155,10 @@ class Collector {
     trim_at_ = keep_ + 1 + keep_ / 2;
   }
 
-  void drop_unused_stems() {
+  void drop_unused_stems(std::span<Record> members) {
     constexpr int32_t kUsed = 0;
     renumbered_.assign(stems_.size(), kNoStem);
-    for (const Record& member : members_) {
+    for (const Record& member : members) {
       for (int32_t stem = member.stem; stem != kNoStem && renumbered_[stem] != kUsed; stem = stems_[stem].stem) {
         renumbered_[stem] = kUsed;
       }
@@ -169,7 +174,7 @@ class Collector {
       renumbered_[stem] = kept++;
     }
     stems_.set_size(kept);
-    std::ranges::for_each(members_, renumber);
+    std::ranges::for_each(members, renumber);
   }
 
   size_t keep_ = 1, trim_at_ = 1, stems_in_use_ = 0;

@@ -16,11 +16,13 @@ struct Listed {
 
 class Lister {
  public:
-  Lister(const Interactions& mu, const Outputs& outputs)
-      : mu_(mu), outputs_(outputs), best_(mu), ecp_(mu), pbecp_(ecp_) {}
+  Lister(const Interactions& mu, const Outputs& outputs, size_t too_many = SIZE_MAX)
+      : mu_(mu), outputs_(outputs), best_(mu), ecp_(mu), pbecp_(ecp_) {
+    found_.too_many = too_many;
+  }
 
   // Appends the row's records to `out`.
-  Listed run(int64_t row, Cost threshold, size_t limit, Algorithm algorithm, Budget& budget, Buffer<Record>& out) {
+  Listed run(int64_t row, Cost threshold, size_t limit, Algorithm algorithm, Budget& budget, Blocks<Record>& out) {
     const size_t keep = limit + 1;  // One more than is listed shows that the set goes on.
     bool ranked = false;
     int64_t generated = 0;

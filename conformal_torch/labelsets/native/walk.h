@@ -130,14 +130,15 @@ class Walk {
   // Makes the root's list, and returns its debt.
   Cost rank_candidates(Root& root, Cost slack) {
     lists_.clear();
-    Candidate* list = lists_.spare(2 * root.candidates.size());
+    Candidate* list = lists_.spare(3 * root.candidates.size());
+    Candidate* unsorted = list + root.candidates.size();
     size_t count = 0;
     for (const Candidate& candidate : root.candidates) {
-      list[count] = candidate;
+      unsorted[count] = candidate;
       count += candidate.cost <= slack;
     }
     lists_.set_size(count);
-    sort_by_cost(list, count, list + count);
+    sort_by_cost(unsorted, count, list);
     labels_.clear(), least_.clear();
     Label* labels = labels_.spare(count);
     Cost* least = least_.spare(count);
