@@ -17,6 +17,7 @@ from conformal_torch.cli.rows import Rows
 from conformal_torch.cli.tally import Counts, Tally
 
 _UNIT: dict[str, Any] = {"recall": "labels", "regression": "volume"}
+_NO_LABELS = "No row has a label. If their column is another, name it with --label-column."
 _SIZE_BANDS = 5
 _QUANTILES = 10_000
 
@@ -65,6 +66,7 @@ def evaluation_of(tally: Tally, answerer: Answerer, arguments: Namespace, data: 
         warnings=[
             *warnings,
             *_reuse_warnings(predictor.metadata.get("table"), tally.repeats, whole.rows),
+            *([_NO_LABELS] if answerer.rule != "regression" and "label" not in counts else []),
             *_warnings(whole, size, arguments.alpha, below_level),
         ],
         predictor=predictor,
@@ -81,8 +83,10 @@ def _reuse_warnings(table: dict[str, Any] | None, repeats: int, rows: int) -> li
     advice = "Evaluate on other rows, or calibrate with --hold-out 0.25."
     if table["hold_out"]:
         advice = "If the table was sorted, or rows were inserted or deleted, calibrate on it again."
-    which = "These are the calibration rows" if share == 1 else f"About {share:.0%} of these rows were calibrated on"
-    return [f"{which}: their coverage is at the level by construction, and says nothing about new rows. {advice}"]
+    which = "These are the calibration rows"
+    if share < 1:
+        which = f"About {share:.0%} of these rows equal calibration rows, and may be copies of them"
+    return [f"{which}. The coverage of such rows is at the level by construction, and says nothing. {advice}"]
 
 
 def _warnings(whole: Slice, size: Sizes, alpha: float, below_level: bool) -> list[str]:

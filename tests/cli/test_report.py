@@ -157,6 +157,21 @@ def test_verdicts(run, report):
     assert "read it with care" in page.text and "50 of 50 rows got the whole space" in page.text
 
 
+def test_rows_without_labels_are_no_evidence(run, logits, report):
+    run("calibrate --data calibration.csv --rule recall")
+    support.write_csv(Path("test.csv"), [{**row, "labels": ""} for row in support.logit_rows(*logits.test)])
+    found, page = report()
+    assert found["coverage"] == 1 and "read it with care" in page.text and "No row has a label" in page.text
+
+
+def test_a_huge_volume_is_not_called_unbounded(run, report):
+    values = np.random.default_rng(0).normal(size=(100, 16)) * 1e40
+    header = ",".join(f"{kind}_{number}" for kind in ("pred", "target") for number in range(8))
+    np.savetxt("test.csv", values, delimiter=",", header=header)
+    run("calibrate --data test.csv --hold-out 0.3")
+    assert "Median volume over 10³⁰⁸" in report()[1].text
+
+
 def test_empty_and_whole_sets(run, logits, report):
     rows = support.logit_rows(*logits.test)
     support.write_csv(Path("test.csv"), [{**row, "site": "new"} for row in rows[:5]] + rows[5:])

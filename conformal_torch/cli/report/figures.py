@@ -34,7 +34,7 @@ _PENALISED_LABELS = 24
 
 def draw_figures(evaluation: Evaluation) -> dict[str, str]:
     """Those that apply, by the names that the template knows. Inside an `img`, nothing in them can act on the page."""
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():  # type: ignore[list-item]
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         return {name: _data_url(ax) for name, ax in _plots(evaluation)}
 

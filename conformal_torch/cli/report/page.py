@@ -10,6 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from conformal_torch.atomic import replacing
 from conformal_torch.cli.evaluation import Evaluation, Slice
+from conformal_torch.cli.findings import size_text
 from conformal_torch.cli.intervals import CoverageByChance
 from conformal_torch.cli.report import wording
 from conformal_torch.cli.report.figures import EXAMPLES_SHOWN, calibration_rows, draw_figures, size_word
@@ -43,8 +44,10 @@ def write_report(path: str | os.PathLike[str], evaluation: Evaluation) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters = wording.percent, wording.level, wording.powers, wording.size, wording.number, wording.p_value
+    filters = wording.percent, wording.level, wording.number, wording.p_value
     environment.filters.update({each.__name__: each for each in filters}, thousands="{:,}".format)
+    sizes = partial(_sizes, evaluation)
+    environment.filters.update(sizes=sizes, size=lambda value: sizes(size_text(value)))
     environment.globals.update(
         e=evaluation,
         measure="Recall" if evaluation.rule == "recall" else "Coverage",
@@ -57,6 +60,11 @@ def write_report(path: str | os.PathLike[str], evaluation: Evaluation) -> None:
     page = template.render(verdict=_verdict(evaluation), figures=draw_figures(evaluation))
     with replacing(path) as temporary:
         temporary.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _sizes(evaluation: Evaluation, text: str) -> str:
+    """A volume in a hundred targets overflows a float, although the region is bounded."""
+    return wording.powers(text if evaluation.size.whole_space else text.replace("unbounded", "over 10³⁰⁸"))
 
 
 def _verdict(evaluation: Evaluation) -> str:

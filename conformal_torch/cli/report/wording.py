@@ -3,8 +3,6 @@
 import math
 import re
 
-from conformal_torch.cli.findings import size_text
-
 _EXPONENT = re.compile(r"e\+?(-?)0*(\d+)")
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
@@ -29,10 +27,6 @@ def powers(text: str) -> str:
     ['2', '×', '10⁻⁵', 'to', '1.59', '×', '10⁶']
     """
     return _EXPONENT.sub(lambda match: "\xa0×\xa010" + (match[1] + match[2]).translate(_SUPERSCRIPTS), text)
-
-
-def size(value: float) -> str:
-    return powers(size_text(value))
 
 
 def number(value: float, width: float = 0.0) -> str:
