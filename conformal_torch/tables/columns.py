@@ -75,7 +75,7 @@ class Columns:
                     found.update(matches)
                     by_pattern = True
                 else:
-                    return part
+                    return part if len(spec) == 1 else entry
         return Selection(tuple(found), list(found.values()), by_pattern) if found else ""
 
     def _named(self, name: str) -> int:

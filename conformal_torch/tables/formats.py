@@ -60,6 +60,7 @@ def open_source(
 ) -> Source:
     """Whatever must be closed afterwards is put on `stack`."""
     name = "standard input" if os.fspath(path) == "-" else os.fspath(path)
+    stream: io.BufferedReader[Any]
     try:
         # Standard input is opened anew, so that closing the table leaves it open.
         stream = io.BufferedReader(_Borrowed(sys.stdin.buffer)) if os.fspath(path) == "-" else open(path, "rb")  # noqa: SIM115

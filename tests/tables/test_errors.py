@@ -87,6 +87,7 @@ CASES = [
     ("id;labels\n1;[{'a': 1}]\n", LABELS, ", line 2: column 'labels' holds \"[{'a': 1}]\", which is not a whole"),
     ("id;labels\n1;['a', 'b\n", LABELS, ", line 2: column 'labels' holds \"['a', 'b\", which is not a whole list"),
     ("{'text': 'a'}\n", TEXTS, ", line 1: is not valid JSON: Expecting property name enclosed in double quotes"),
+    ("id,cat\n1,1\n", ("labels", None, ["cat", "dog, big"]), ": has no column 'dog, big'"),
     ("," * limits.MAX_COLUMNS + "text\n", TEXTS, ", line 1: has 250,001 columns, and the limit is 250,000"),
 ]
 

@@ -14,6 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from conformal_torch.cli import main
 from tests.tables.saving import (
     HEADER,
     ROWS,
@@ -137,6 +138,19 @@ WAYS = {
 @pytest.mark.parametrize("size", [1, 1024])
 def test_from_a_file(tmp_path, way, size):
     assert read_rows(save(tmp_path, WAYS[way]()), size) == ROWS
+
+
+def test_the_command_predicts_the_same_from_every_way(tmp_path, capsys):
+    header = ["labels", "logit_a", "logit_b"]
+    rows = [["ab"[n % 2], (n % 5 - 2) * 1.5, n % 3 - 0.5] for n in range(30)]
+    calibration = ["--calibration", str(tmp_path / "calibration")]
+    assert main(["calibrate", "--data", str(save(tmp_path, as_csv([header, *rows]))), *calibration]) == 0
+    answers = {}
+    for way, content in WAYS.items():
+        assert main(["predict", "--alpha", "0.5", "--data", str(save(tmp_path, content())), *calibration]) == 0, way
+        answers[way] = capsys.readouterr().out
+    assert len({str(json.loads(line)["sets"]) for line in answers["csv"].splitlines()}) > 2
+    assert [way for way in WAYS if answers[way] != answers["csv"]] == []
 
 
 @pytest.mark.parametrize("way", ["csv", "csv gzip", "jsonl", "jsonl gzip", "parquet", "xlsx"])
