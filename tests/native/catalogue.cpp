@@ -2,7 +2,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <map>
-#include <numeric>
 #include <random>
 
 #include "labelsets/learned/native/queries.h"
@@ -47,6 +46,7 @@ struct RandomModel {
     }
     base_costs.resize(costs.size());
     for (int label = 0; label < labels; ++label) links.add(Combination(below(3), below(labels)), 0);
+    for (int label = below(2); label < labels; label += 2) stacked.push_back(label);
     model = {probabilities,
              1.0f,
              0.0f,
@@ -55,6 +55,8 @@ struct RandomModel {
              keep(links.labels.size() * kLinkWeights, 0, 1),
              keep(kFeatures, -spread, spread),
              keep(2 * labels, -spread, spread),
+             stacked,
+             keep(stacked.size() * stacked.size(), -spread, spread),
              keep(kSizeClasses * kClassFeatures, -spread, spread),
              keep(kSummaries + 2, -1, 1),
              {{entries.starts, entries.labels}, costs, base_costs}};
@@ -66,6 +68,7 @@ struct RandomModel {
   }
 
   Members entries, links;
+  Combination stacked;
   std::vector<int32_t> costs;
   std::vector<int64_t> base_costs;
   std::vector<std::vector<float>> kept;

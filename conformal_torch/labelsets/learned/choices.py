@@ -89,11 +89,15 @@ def times(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.einsum("nd,d->n", features, weights.astype(np.float32)).astype(np.float64)
 
 
+def refuse_divergence(*values: float | np.ndarray) -> None:
+    if not all(np.isfinite(each).all() for each in values):
+        raise ValueError("fitting the LearnedInteractionScore diverged: check that preds are the model's outputs")
+
+
 def descend(objective: Callable[[np.ndarray], float], weights: np.ndarray, step: np.ndarray) -> tuple[np.ndarray, bool]:
     """Takes as much of `step` as lowers the objective, and says whether that made no real difference."""
     before = objective(weights)
-    if not (np.isfinite(before) and np.isfinite(step).all()):
-        raise ValueError("fitting the LearnedInteractionScore diverged: check that preds are the model's outputs")
+    refuse_divergence(before, step)
     for halvings in range(_HALVINGS):
         moved = weights + step / 2**halvings
         after = objective(moved)

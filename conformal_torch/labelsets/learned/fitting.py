@@ -14,11 +14,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conformal_torch.labelsets.learned.choices import Choices, Prior, fit_weights, times
+from conformal_torch.labelsets.learned.choices import Choices, Prior, fit_weights, refuse_divergence, times
 from conformal_torch.labelsets.learned.combinations import Combinations
 from conformal_torch.labelsets.learned.joint import Contrasts, JointFit
 from conformal_torch.labelsets.learned.model import JointModel, RowModel
 from conformal_torch.labelsets.learned.sampling import IndependentDraws, draw_cells, entry_rates
+from conformal_torch.labelsets.learned.stacking import MAX_STACKED
 from conformal_torch.labelsets.learned.statistics import LabelStatistics
 from conformal_torch.labelsets.learned.terms import LOGIT, ONE, Terms, Weights
 
@@ -28,7 +29,7 @@ _MAX_CELLS = 40_000_000
 _MAX_SAMPLED_PAIRS = 30_000_000
 _LEAST_ROWS = 200
 
-_DRAWS, _LEAST_DRAWS = 32, 12  # For each row, from the catalogue and again from independent labels.
+_DRAWS, _LEAST_DRAWS = 48, 12  # For each row, from the catalogue and again from independent labels.
 _FOLDS = 4
 _CELLS_AT_ONCE = 1 << 20
 
@@ -58,6 +59,7 @@ class _Candidates(NamedTuple):
     group_sizes: np.ndarray
     sizes: np.ndarray
     cells: np.ndarray
+    cell_rows: np.ndarray
     cell_labels: np.ndarray
     cell_logits: np.ndarray
 
@@ -77,8 +79,7 @@ def fit_model(
         proposal = replace(weights, shared=weights.shared.copy())
         proposal.shared[terms.labels] = _fit_labels(folds, terms, terms.labels, rng)
         weights = _fit_joint(folds, terms, proposal, draws, rng)
-    if not all(np.isfinite(each).all() for each in vars(weights).values()):
-        raise ValueError("fitting the LearnedInteractionScore diverged: check that preds are the model's outputs")
+    refuse_divergence(weights.shared, weights.of_labels, *weights.stack, weights.normaliser)
     return terms.joint_model(LabelStatistics(everything, c), weights)
 
 
@@ -138,23 +139,36 @@ def _fit_joint(folds: list[_Fold], terms: Terms, proposal: Weights, draws: int, 
     prior = _prior(contrasts.choices, terms.default(c).shared, start, folds, bounded)
     fit = JointFit(contrasts, terms, prior, start, c)
     fit.run()
-    weights = Weights(fit.shared, fit.of_labels, proposal.normaliser)
+    stack = fit.add_stack(*_common_logits(folds, terms))
+    weights = Weights(fit.shared, fit.of_labels, stack, proposal.normaliser)
     summaries = np.concatenate([terms.row_model(fold.statistics, weights).summaries(fold.outputs) for fold in folds])
     return replace(weights, normaliser=_fit_normaliser(summaries, fit.log_totals()))
 
 
+def _common_logits(folds: list[_Fold], terms: Terms) -> tuple[np.ndarray, np.ndarray]:
+    """The commonest labels, and their rescaled logits in every fitting row."""
+    statistics, logits = folds[0].statistics, []
+    labels = np.sort(np.argsort(-statistics.log_odds, kind="stable")[:MAX_STACKED]).astype(np.int32)
+    model = terms.row_model(statistics, terms.default(statistics.n_labels), with_entry_costs=False)
+    for outputs, _ in (chunk for fold in folds for chunk in fold.chunks()):
+        wanted = Combinations.of_sizes(np.full(len(outputs), len(labels)), np.tile(labels, len(outputs)))
+        logits.append(model.features(outputs, wanted)[:, LOGIT].astype(np.float64))
+    return labels, np.concatenate(logits).reshape(-1, len(labels))
+
+
 def _contrasts(folds: list[_Fold], terms: Terms, proposal: Weights, draws: int, rng: np.random.Generator) -> Contrasts:
     parts: list[_Candidates] = []
-    cells = 0
+    cells = rows = 0
     for fold in folds:
         model = terms.row_model(fold.statistics, proposal, with_entry_costs=False)
         for outputs, truth in fold.chunks():
             part = _candidates(model, terms, fold.statistics, outputs, truth, draws, rng)
-            parts.append(part._replace(cells=part.cells + cells))
-            cells += len(part.cell_labels)
+            parts.append(part._replace(cells=part.cells + cells, cell_rows=part.cell_rows + rows))
+            cells, rows = cells + len(part.cell_labels), rows + len(truth)
     joined = _Candidates(*map(np.concatenate, zip(*parts, strict=True)))
     choices = Choices(joined.features, joined.offsets, joined.group_sizes)
-    return Contrasts(choices, Combinations.of_sizes(joined.sizes, joined.cells), joined.cell_labels, joined.cell_logits)
+    of_candidates = Combinations.of_sizes(joined.sizes, joined.cells)
+    return Contrasts(choices, of_candidates, joined.cell_rows, joined.cell_labels, joined.cell_logits)
 
 
 def _candidates(
@@ -190,8 +204,8 @@ def _candidates(
     cells = Combinations.of_sizes(candidates.sizes, (used.cumsum() - 1)[places])
     cell_features = model.features(outputs, wanted)
     features = terms.features(statistics, candidates, entries, cells.sums(cell_features))
-    logits = cell_features[:, LOGIT].copy()
-    return _Candidates(features, -log_rates, np.bincount(rows), cells.sizes, cells.labels, wanted.labels, logits)
+    of_cells = wanted.owners, wanted.labels, cell_features[:, LOGIT].copy()
+    return _Candidates(features, -log_rates, np.bincount(rows), cells.sizes, cells.labels, *of_cells)
 
 
 def _fit_normaliser(summaries: np.ndarray, log_totals: np.ndarray) -> np.ndarray:

@@ -6,9 +6,10 @@ import numpy as np
 
 from conformal_torch.labelsets.learned.choices import Choices, Prior, descend, times
 from conformal_torch.labelsets.learned.combinations import Combinations
+from conformal_torch.labelsets.learned.stacking import Stack, fit_stack
 from conformal_torch.labelsets.learned.terms import Terms
 
-_LABEL_PRECISIONS = np.array([3.0, 30.0])  # Of the priors on a label's own offset and slope.
+_LABEL_PRECISIONS = np.array([10.0, 30.0])  # Of the priors on a label's own offset and slope.
 _ROUNDS = 10
 
 
@@ -19,6 +20,7 @@ class Contrasts:
     choices: Choices
     cells: Combinations
     """The cells of each candidate."""
+    cell_rows: np.ndarray
     cell_labels: np.ndarray
     cell_logits: np.ndarray
 
@@ -32,7 +34,7 @@ class JointFit:
         self._own_utilities = np.zeros(len(self._choices.offsets))
         self._bonus_floor = -np.inf
         # A slope about the label's typical logit hardly moves its offset, so the two can be fitted separately.
-        spread = self._spread(self._cell_shares())
+        spread = self._cell_derivatives()[1]
         self._centres = self._by_label(spread * contrasts.cell_logits) / (self._by_label(spread) + 1e-9)
         self._centred = contrasts.cell_logits - self._centres[contrasts.cell_labels]
 
@@ -42,6 +44,21 @@ class JointFit:
             for _ in range(_ROUNDS):
                 if all([self._step_shared(), self._step_own()]):
                     break
+
+    def add_stack(self, labels: np.ndarray, logits: np.ndarray) -> Stack:
+        """The last step, given the logits `[rows, len(labels)]` of some ascending labels."""
+        contrasts = self._contrasts
+        cells = np.flatnonzero(np.isin(contrasts.cell_labels, labels))
+        places = contrasts.cell_rows[cells], np.searchsorted(labels, contrasts.cell_labels[cells])
+        errors, spreads = np.zeros((2, *logits.shape))
+        errors[places], spreads[places] = (each[cells] for each in self._cell_derivatives())
+        stack = fit_stack(labels, logits, errors, spreads)
+        changes = np.zeros(len(contrasts.cell_labels))
+        changes[cells] = (logits @ stack.weights.T + stack.offsets)[places]
+        change, before = contrasts.cells.sums(changes[:, None])[:, 0], self._utilities(self.shared)
+        (share,), _ = descend(lambda share: self._choices.loss(before + share * change), np.zeros(1), np.ones(1))
+        self._own_utilities += share * change
+        return Stack(labels, share * stack.weights, share * stack.offsets)
 
     @property
     def of_labels(self) -> np.ndarray:
@@ -71,9 +88,7 @@ class JointFit:
         return settled
 
     def _step_own(self) -> bool:
-        shares, cells = self._cell_shares(), self._contrasts.cells
-        errors, spread = shares.copy(), self._spread(shares)
-        errors[cells[self._choices.chosen].labels] -= 1
+        (errors, spread), cells = self._cell_derivatives(), self._contrasts.cells
         gradient = np.stack([self._by_label(errors), self._by_label(errors * self._centred)], axis=1)
         curvature = np.stack([self._by_label(spread), self._by_label(spread * self._centred**2)], axis=1)
         step = -(gradient + _LABEL_PRECISIONS * self._own) / (curvature + _LABEL_PRECISIONS)
@@ -90,14 +105,13 @@ class JointFit:
         self._own_utilities = utilities(self._own)
         return settled
 
-    def _cell_shares(self) -> np.ndarray:
-        """The probability that each cell's label is on."""
+    def _cell_derivatives(self) -> tuple[np.ndarray, np.ndarray]:
+        """The first and second derivatives of the loss by each cell's log odds."""
         cells, shares = self._contrasts.cells, self._choices.shares(self._utilities(self.shared))
-        return np.bincount(cells.labels, shares[cells.owners], len(self._contrasts.cell_labels)).astype(np.float64)
+        chances = np.bincount(cells.labels, shares[cells.owners], len(self._contrasts.cell_labels)).astype(np.float64)
+        errors = chances.copy()
+        errors[cells[self._choices.chosen].labels] -= 1
+        return errors, np.maximum(chances * (1 - chances), 0)
 
     def _by_label(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self._contrasts.cell_labels, values, len(self._own))
-
-    @staticmethod
-    def _spread(shares: np.ndarray) -> np.ndarray:
-        return np.maximum(shares * (1 - shares), 0)

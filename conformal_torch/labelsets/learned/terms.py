@@ -27,6 +27,7 @@ from conformal_torch.labelsets.learned._catalogue import (
 )
 from conformal_torch.labelsets.learned.combinations import Combinations
 from conformal_torch.labelsets.learned.model import JointModel, RowModel
+from conformal_torch.labelsets.learned.stacking import NO_STACK, Stack
 from conformal_torch.labelsets.learned.statistics import NEVER_TOGETHER, PAIR_FEATURES, REPULSIONS, LabelStatistics
 from conformal_torch.labelsets.penalty import Penalty
 
@@ -45,6 +46,7 @@ class Weights:
     """Laid out by `Terms`."""
     of_labels: np.ndarray
     """`[c, 2]`: each label's own offset, and slope on its logit."""
+    stack: Stack
     normaliser: np.ndarray
     """Weights of a row's summaries, then the lowest and the highest sum allowed."""
 
@@ -74,7 +76,7 @@ class Terms:
         """The weights that give `InteractionScore()`."""
         shared = np.zeros(self.width)
         shared[[LOGIT, UNSEEN, self.pairs.start + NEVER_TOGETHER]] = 1.0, -_DEFAULT_WEIGHT, _DEFAULT_WEIGHT
-        return Weights(shared, np.zeros((n_labels, 2)), np.zeros(SUMMARIES + 2))
+        return Weights(shared, np.zeros((n_labels, 2)), NO_STACK, np.zeros(SUMMARIES + 2))
 
     def features(
         self, statistics: LabelStatistics, candidates: Combinations, entries: np.ndarray, label_sums: np.ndarray
@@ -106,9 +108,13 @@ class Terms:
             features = self.features(statistics, entries, np.arange(len(entries)), no_labels)
             costs = base_costs - _steps((features[:, self.entry] * shared[self.entry]).sum(axis=1))
         limit = MAX_ENTRY_COST * STEPS_PER_NAT
+        of_labels = weights.of_labels.copy()
+        of_labels[weights.stack.labels, 0] += weights.stack.offsets
         arrays = statistics.arrays | {
             "weights": shared[self.labels].astype(np.float32),
-            "label_weights": weights.of_labels.astype(np.float32),
+            "label_weights": of_labels.astype(np.float32),
+            "stacked": weights.stack.labels,
+            "stack_weights": weights.stack.weights.astype(np.float32),
             "class_weights": shared[self.classes].astype(np.float32),
             "normaliser": weights.normaliser.astype(np.float32),
             "entry_costs": costs.clip(-limit, limit).astype(np.int32),

@@ -55,6 +55,25 @@ def test_badly_calibrated_logits_give_sets_as_small(scale, shift):
     assert loss == pytest.approx(float(fitted(12).score(logits, labels).mean()), abs=0.1)
 
 
+def test_a_label_is_read_from_another_labels_output_when_its_own_says_nothing():
+    random = np.random.default_rng(0)
+    logits = torch.tensor(random.normal(0, 2, (3000, 4)))
+    right = logits[:, [0, 1, 3, 2]]
+    labels = torch.tensor(random.logistic(right) > 0)
+    score = ct.LearnedInteractionScore().fit(preds=logits[:2000], target=labels[:2000])
+    ideal = torch.nn.functional.binary_cross_entropy_with_logits(right[2000:], labels[2000:].double())
+    ignorant = (ideal + math.log(2)) / 2
+    assert score.score(logits[2000:], labels[2000:]).mean() / 4 < ideal + (ignorant - ideal) / 3
+
+
+def test_rows_of_many_labels_fit_although_some_repeat():
+    """A repeat is then about e^30 times likelier than independent labels say, far beyond one Newton step."""
+    logits, labels = topic_rows(500, 80, 0, noise=0.3)
+    labels[::10], logits[::10] = labels[0].clone(), logits[1].clone()
+    scores = ct.LearnedInteractionScore().fit(preds=logits[:300], target=labels[:300]).score(logits[300:], labels[300:])
+    assert scores[::10].max() < scores.median() - 10
+
+
 def test_probabilities_give_the_scores_of_their_logits():
     logits, labels = topic_rows(300, 8, 0)
     score = ct.LearnedInteractionScore(inputs="probabilities")

@@ -42,6 +42,8 @@ class Scorer {
              floats("link_weights"),
              floats("weights"),
              floats("label_weights"),
+             keep<int32_t>(arrays["stacked"]),
+             floats("stack_weights"),
              floats("class_weights"),
              floats("normaliser"),
              catalogue};

@@ -80,12 +80,14 @@ class Block {
     Floats independent{}, expected{}, concentration{}, top;
     top.fill(-kMaxLabelCost);
     Features::OfLabel features;
+    size_t place = 0;
     for (int64_t label = 0; label < c; ++label) {
       features_.of(label, features);
       const float offset = model_.label_weights[2 * label], slope = model_.label_weights[2 * label + 1];
       Floats log_odds;
       FOR_LANES(lane) log_odds[lane] = offset + slope * features[0][lane];
       add(model_.weights, features, log_odds);
+      if (place < model_.stacked.size() && model_.stacked[place] == label) add_stack(place++, log_odds);
       FOR_LANES(lane) {
         const float bounded = within(log_odds[lane], kMaxLabelCost), chance = sigmoid(bounded);
         independent[lane] += softplus(bounded);
@@ -107,6 +109,15 @@ class Block {
   static void add(std::span<const float> weights, const Features::OfLabel& features, Floats& sums) {
     for (size_t feature = 0; feature < weights.size(); ++feature) {
       FOR_LANES(lane) sums[lane] += weights[feature] * features[feature][lane];
+    }
+  }
+
+  void add_stack(size_t place, Floats& sums) const {
+    const float* weight = &model_.stack_weights[place * model_.stacked.size()];
+    for (const int32_t other : model_.stacked) {
+      const Floats& logits = features_.logits(other);
+      FOR_LANES(lane) sums[lane] += *weight * logits[lane];
+      ++weight;
     }
   }
 

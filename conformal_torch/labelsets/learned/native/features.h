@@ -32,6 +32,8 @@ class Features {
     summarise();
   }
 
+  const Floats& logits(int64_t label) const { return logits_[label]; }
+
   void of(int64_t label, OfLabel& features) const {
     // Labels that go with this one, or never do, are evidence about it that its own logit may have missed.
     Floats implied{}, companions{}, associates{}, attraction{}, repulsion{};
@@ -65,20 +67,15 @@ class Features {
       features[9][lane] = larger(z, 0.0f);
       features[10][lane] = larger(z - 2.0f, 0.0f);
       features[11][lane] = commonness * centred;
-      features[12][lane] = commonness * chances[lane];
-      features[13][lane] = commonness * commonness;
-      features[14][lane] = log_expected_[lane];
-      features[15][lane] = log_expected_[lane] * centred;
-      features[16][lane] = top_[lane] * centred;
-      features[17][lane] = z == top_[lane] ? 1.0f : 0.0f;
-      features[18][lane] = mean_evidence_[lane];
-      features[19][lane] = log_implied;
-      features[20][lane] = log_implied * commonness;
-      features[21][lane] = log_implied * centred;
-      features[22][lane] = companions[lane];
-      features[23][lane] = associates[lane];
-      features[24][lane] = attraction[lane];
-      features[25][lane] = repulsion[lane];
+      features[12][lane] = log_expected_[lane];
+      features[13][lane] = log_expected_[lane] * centred;
+      features[14][lane] = log_implied;
+      features[15][lane] = log_implied * commonness;
+      features[16][lane] = log_implied * centred;
+      features[17][lane] = companions[lane];
+      features[18][lane] = associates[lane];
+      features[19][lane] = attraction[lane];
+      features[20][lane] = repulsion[lane];
     }
   }
 
@@ -86,7 +83,7 @@ class Features {
   static constexpr float kMaxOutput = 60.0f, kMaxLogit = 30.0f, kLeastProbability = 1e-9f;
 
   LANE_KERNEL void summarise() {
-    Floats top, expected{}, evidence{};
+    Floats top, expected{};
     top.fill(-kMaxLogit);
     const float scale = model_.scale, shift = model_.shift;
     for (int64_t label = 0; label < model_.n_labels(); ++label) {
@@ -96,27 +93,22 @@ class Features {
           logits[lane] = quick_log(larger(logits[lane], kLeastProbability) / larger(chances[lane], kLeastProbability));
         }
       }
-      const float odds = model_.traits[label * kTraits];
       FOR_LANES(lane) {
         logits[lane] = within(scale * logits[lane] + shift, kMaxLogit);
         chances[lane] = sigmoid(logits[lane]);
         top[lane] = larger(top[lane], logits[lane]);
         expected[lane] += chances[lane];
-        evidence[lane] += logits[lane] - odds;
       }
       logits_[label] = logits;
       chances_[label] = chances;
     }
     top_ = top;
-    FOR_LANES(lane) {
-      log_expected_[lane] = quick_log(expected[lane] + 1e-3f);
-      mean_evidence_[lane] = evidence[lane] / static_cast<float>(model_.n_labels());
-    }
+    FOR_LANES(lane) log_expected_[lane] = quick_log(expected[lane] + 1e-3f);
   }
 
   const Model& model_;
   std::vector<Floats> logits_, chances_;
-  Floats top_{}, log_expected_{}, mean_evidence_{};
+  Floats top_{}, log_expected_{};
 };
 
 }  // namespace conformal::learned

@@ -1,4 +1,4 @@
-// What a fitted score holds. model.py describes the fields.
+// What a fitted score holds. It views arrays that the caller keeps alive.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +16,7 @@ constexpr int kMaxEntrySize = 256;
 constexpr int kMaxLabelCost = 100;
 constexpr int kMaxEntryCost = 4000;
 
-constexpr int kFeatures = 26;      // Of a label in a row.
+constexpr int kFeatures = 21;      // Of a label in a row.
 constexpr int kClassFeatures = 5;  // The first features, which count differently in each size class.
 constexpr int kSizeClasses = 4;    // Catalogue entries of one label, two, three, and more.
 constexpr int kTraits = 3;         // Of a label: its log odds, the same less their mean, and whether it never occurs.
@@ -73,6 +73,8 @@ struct Model {
   std::span<const float> link_weights;   // [links, kLinkWeights]
   std::span<const float> weights;        // [kFeatures]
   std::span<const float> label_weights;  // [labels, 2]: an offset, and a slope on the logit.
+  Labels stacked;                        // Ascending. Each of them also gets a weighted sum of the logits of them all.
+  std::span<const float> stack_weights;  // [stacked, stacked]
   std::span<const float> class_weights;  // [kSizeClasses, kClassFeatures]
   std::span<const float> normaliser;     // kSummaries weights, then the lowest and highest correction.
   Catalogue catalogue;
@@ -86,13 +88,15 @@ struct Model {
                  link_weights.size() == links.labels.size() * kLinkWeights && weights.size() == kFeatures &&
                  std::ssize(label_weights) == 2 * c && class_weights.size() == kSizeClasses * kClassFeatures &&
                  normaliser.size() == kSummaries + 2 && std::ssize(catalogue.costs) == entries &&
-                 std::ssize(catalogue.base_costs) == entries;
+                 std::ssize(catalogue.base_costs) == entries &&
+                 stack_weights.size() == stacked.size() * stacked.size() &&
+                 std::ranges::all_of(stacked, [&](int32_t label) { return 0 <= label && label < c; });
     for (int64_t entry = 0; sound && entry < entries; ++entry) {
       const int32_t cost = catalogue.costs[entry], limit = kMaxEntryCost * kStepsPerNat;
       sound = catalogue.entries[entry].size() <= kMaxEntrySize && -limit <= cost && cost <= limit &&
               0 <= catalogue.base_costs[entry] && catalogue.base_costs[entry] <= kMaxBaseCost;
     }
-    for (const auto values : {traits, link_weights, weights, label_weights, class_weights, normaliser}) {
+    for (const auto values : {traits, link_weights, weights, label_weights, stack_weights, class_weights, normaliser}) {
       sound = sound && std::ranges::all_of(values, [](float value) { return std::abs(value) <= kMaxWeight; });
     }
     if (!sound) throw std::invalid_argument(kDamaged);
