@@ -15,7 +15,7 @@ from conformal_torch.callback.handover import Handover
 from conformal_torch.callback.keeper import Keeper
 from conformal_torch.callback.passes import HeldOutPass, ValidationPass
 from conformal_torch.callback.ranks import Ranks, include_empty_ranks
-from conformal_torch.callback.roles import Roles, resolve_roles
+from conformal_torch.callback.roles import Roles, resolve_roles, same_rows
 from conformal_torch.callback.rows import read_step
 from conformal_torch.callback.settings import Settings, checked_alphas, checked_rule
 from conformal_torch.errors import warn
@@ -120,7 +120,7 @@ class ConformalCallback(Callback):
         """
         if not any(callback is self for callback in getattr(trainer, "callbacks", ())):
             raise ValueError("this callback is not one of the Trainer's: pass it in Trainer(callbacks=[...])")
-        if fit_loader is not None and fit_loader is calibration_loader:
+        if fit_loader is not None and same_rows(fit_loader, calibration_loader):
             raise ValueError("fit_loader and calibration_loader must have different rows")
         limit, trainer.limit_val_batches, self._fitter.given_loader = trainer.limit_val_batches, 1.0, fit_loader
         try:

@@ -71,10 +71,15 @@ def warn_of_shared_rows(trainer: Trainer, roles: Roles) -> None:
         "fits the score, which voids the guarantee": None if roles.fit is None else loaders[roles.fit],
         "evaluates, so its coverage says nothing": None if roles.evaluation is None else loaders[roles.evaluation],
     }
-    if (calibrating := _whole_dataset(loaders[roles.calibration])) is not None:
-        for role, loader in others.items():
-            if _whole_dataset(loader) is calibrating:
-                warn(f"the calibration loader's data set also {role}: give each role its own rows")
+    for role, loader in others.items():
+        if same_rows(loader, loaders[roles.calibration]):
+            warn(f"the calibration loader's data set also {role}: give each role its own rows")
+
+
+def same_rows(first: Any, second: Any) -> bool:
+    """Whether two loaders are known to give the same rows."""
+    dataset = _whole_dataset(first)
+    return first is second or (dataset is not None and dataset is _whole_dataset(second))
 
 
 def _whole_dataset(loader: Any) -> Any:
