@@ -18,7 +18,7 @@ from conformal_torch.cli.console import progress, say, some
 from conformal_torch.cli.devices import choose_device, scoring_device
 from conformal_torch.cli.layout import Layout, remember
 from conformal_torch.cli.model import TextModel
-from conformal_torch.cli.paths import check_destination, check_source
+from conformal_torch.cli.paths import check_destination, check_source, name_of
 from conformal_torch.cli.rows import (
     Rows,
     Source,
@@ -36,7 +36,7 @@ from conformal_torch.tables import TableError
 from conformal_torch.weights import record_weights
 
 _FIT_SHARE = 0.5
-_VOIDS = "which voids the coverage guarantee: calibration needs rows that nothing has learned from"
+_VOIDS = "voids the coverage guarantee: calibration needs rows that nothing has learned from"
 
 
 @dataclass
@@ -63,7 +63,7 @@ def run(arguments: Namespace) -> None:
 
     with open_source(arguments.data, arguments, {}, model, with_truth=True) as source:
         if source is None:
-            raise ValueError(f"{arguments.data} has no rows to calibrate on")
+            raise ValueError(f"{name_of(arguments.data)} has no rows to calibrate on")
         name, method = methods.choose(arguments, source.layout)
         if not method.needs_features:
             source.layout = replace(source.layout, feature_columns=None)
@@ -94,7 +94,7 @@ def _check_inputs(arguments: Namespace) -> None:
         raise ValueError("give --fit or --fit-share, not both")
     for flag, path in (("--train", arguments.train), ("--fit", arguments.fit)):
         if path not in (None, "-") and arguments.data != "-" and Path(path).samefile(arguments.data):
-            warn(f"{flag} and --data are one file, {_VOIDS}. Leave {flag} out, or give it other rows")
+            warn(f"{flag} and --data are one file, which {_VOIDS}. Leave {flag} out, or give it other rows")
 
 
 def _switch_interactions_off(arguments: Namespace) -> None:
@@ -142,7 +142,7 @@ def _fit_and_calibrate(predictor: Predictor, source: Source, arguments: Namespac
     used, fitted = overlap.distinctive(seen.digests), overlap.distinctive(learned.digests)
     for path, others in ((arguments.train, overlap.distinctive(trained.digests)), (fit_path, fitted)):
         if overlap.used_share(repeated := len(np.intersect1d(used, others)), seen.rows):
-            warn(f"{repeated:,} rows of {source.name} are also in {path}, {_VOIDS}")
+            warn(f"{repeated:,} rows of {source.name} are also in {path}. If they are copies, that {_VOIDS}")
     predictor.metadata["table"] = {
         "opening": opening,
         "rows": seen.rows,
@@ -183,7 +183,7 @@ def _fitting_rows(path: str, arguments: Namespace, layout: Layout, model: TextMo
     memory = {**layout.memory(), "needs_features": layout.feature_columns is not None}
     with open_source(path, arguments, memory, model, with_truth=True) as source:
         if source is None:
-            raise ValueError(f"{path} has no rows to fit on")
+            raise ValueError(f"{name_of(path)} has no rows to fit on")
         source.layout = replace(source.layout, group_column=None)
         return list(_read(source, Split(), arguments, "fitting", seen))
 
@@ -194,7 +194,7 @@ def _train_labels(arguments: Namespace, layout: Layout, seen: _Seen) -> Tensor:
     index = {name: position for position, name in enumerate(layout.names)}
     with table_at(arguments.train, arguments) as table:
         for batch in table.batches():
-            labels = batch.labels(arguments.label_column, layout.names, arguments.label_separator)
+            labels = batch.labels(arguments.label_column, layout.names, layout.label_separator)
             pairs = [(rows + row, index[name]) for row, names in enumerate(labels) for name in names]
             places.append(torch.tensor(pairs, dtype=torch.int64).reshape(-1, 2).T)
             rows += len(batch)
@@ -202,8 +202,10 @@ def _train_labels(arguments: Namespace, layout: Layout, seen: _Seen) -> Tensor:
                 with suppress(TableError):  # Training rows may come without their texts.
                     seen.digests.append(overlap.text_digests(batch.texts(layout.text_columns)))
     if not rows:
-        raise ValueError(f"{arguments.train} has no training rows")
+        raise ValueError(f"{table.name} has no training rows")
     indices = torch.cat(places, dim=1)
+    if not indices.numel():
+        raise ValueError(f"no row of {table.name} has a label: if their column is another, name it with --label-column")
     ones = torch.ones(indices.shape[1], dtype=torch.uint8)
     return torch.sparse_coo_tensor(indices, ones, (rows, len(index)), check_invariants=True).coalesce()
 

@@ -12,7 +12,7 @@ from conformal_torch.cli.console import printable, say
 from conformal_torch.cli.evaluation import Evaluation, Slice
 from conformal_torch.cli.findings import evaluation_of, size_text
 from conformal_torch.cli.layout import recall
-from conformal_torch.cli.paths import check_destination, check_source
+from conformal_torch.cli.paths import check_destination, check_source, name_of
 from conformal_torch.cli.rows import Shard, Source, account_for_missing_targets, open_source
 from conformal_torch.cli.shards import rank, results_in_order, shard_folder
 from conformal_torch.cli.split import Split
@@ -34,7 +34,7 @@ def run(arguments: Namespace) -> None:
 
     with open_source(arguments.data, arguments, recall(predictor), model, with_truth=True) as source:
         if source is None:
-            raise ValueError(f"{arguments.data} has no rows to evaluate")
+            raise ValueError(f"{name_of(arguments.data)} has no rows to evaluate")
         answerer = Answerer(predictor, source.layout.names, arguments, _SETS_IN_AN_EXAMPLE)
         used = _split_table(predictor.metadata.get("table"), source)
 

@@ -4,6 +4,11 @@ import os
 from pathlib import Path
 
 
+def name_of(path: str) -> str:
+    """What a message calls an input."""
+    return "standard input" if path == "-" else path
+
+
 def check_source(path: str | None) -> None:
     """Raises unless `path` exists, is standard input, or was not given."""
     if path not in (None, "-") and not os.path.exists(str(path)):

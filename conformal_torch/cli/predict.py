@@ -14,7 +14,7 @@ from conformal_torch.cli.calibration_file import load_calibrated
 from conformal_torch.cli.console import say
 from conformal_torch.cli.layout import recall
 from conformal_torch.cli.model import TextModel
-from conformal_torch.cli.paths import check_destination, check_source
+from conformal_torch.cli.paths import check_destination, check_source, name_of
 from conformal_torch.cli.rows import Rows, Shard, model_outputs, open_source
 from conformal_torch.cli.shards import rank, results_in_order, shard_folder
 from conformal_torch.cli.writers import format_of, write
@@ -49,7 +49,7 @@ def run(arguments: Namespace) -> None:
         if source is None:
             if rank() == 0:
                 write([], arguments.output, arguments.format, answerer.fields, names)
-                say(f"{arguments.data} has no rows")
+                say(f"{name_of(arguments.data)} has no rows")
             return
 
         def work(shard: Shard) -> list[Any]:
@@ -79,11 +79,11 @@ def _summarise(counts: Counter[str], arguments: Namespace) -> None:
     say(f"answered {counts['rows']:,} row{'s' * (counts['rows'] != 1)} at alpha {arguments.alpha:g}{where}")
     if counts["partly_listed"]:
         say(
-            f"{counts['partly_listed']:,} of them list only the best {arguments.limit:,} of a larger set, and the "
-            "guarantee is about the whole: see their field complete, or raise --limit"
+            f"{counts['partly_listed']:,} of them had more combinations than the {arguments.limit:,} listed "
+            '("complete": false). The guarantee is about the whole set: raise --limit to list more'
         )
     if counts["cut_short"]:
-        say(f"the search ran out of work for {counts['cut_short']:,} of them: see their field cut_short")
+        say(f'the search ran out of work for {counts["cut_short"]:,} of them ("cut_short": true)')
 
 
 def _settle_output(arguments: Namespace) -> None:

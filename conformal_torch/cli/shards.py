@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -72,8 +73,7 @@ def results_in_order(
     The stored shards are removed only if rank 0 leaves the block without an error.
     """
     if folder is None:
-        with progress(task, hidden=quiet) as advance:
-            yield _streamed(source, work, advance)
+        yield _streamed(source, work, task, quiet)
         return
     with _connected():
         if len(set(_from_every_rank(folder.name))) > 1:
@@ -88,10 +88,11 @@ def results_in_order(
         _remove(folder)
 
 
-def _streamed(source: Source, work: Callable[[Shard], Any], advance: Callable[[int], object]) -> Iterator[Any]:
-    for shard in source.shards():
-        yield work(shard)
-        advance(len(shard.ids))
+def _streamed(source: Source, work: Callable[[Shard], Any], task: str, quiet: bool) -> Iterator[Any]:
+    with progress(task, hidden=quiet) as advance:
+        for shard in source.shards():
+            yield work(shard)
+            advance(len(shard.ids))
 
 
 def _store_own_shards(source: Source, work: Callable[[Shard], Any], folder: Path, task: str) -> int:
@@ -161,9 +162,10 @@ def _peer_failures() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        cause = re.sub(r"^\[.*?\] ", "", re.split(r"\. |\n", str(error))[0])  # Without gloo's source file.
         raise ConnectionError(
-            f"rank {rank()} lost another rank, so the job has no result. Run it again to resume from the finished "
-            f"shards. ({str(error).splitlines()[0]})"
+            f"rank {rank()} lost another rank ({cause}), so the job has no result. Run it again to resume from the "
+            "finished shards"
         ) from error
 
 

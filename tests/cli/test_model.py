@@ -39,7 +39,7 @@ def test_calibrating_on_training_texts_is_warned_of(run, texts):
     warning = run("calibrate --model model --train train.jsonl --data mixed.jsonl").err
     mixed = [json.loads(line)["text"] for line in Path("mixed.jsonl").read_text().splitlines()]
     shared = sum(mixed.count(text) == 1 for text in mixed[-12:])  # A text that recurs anyway does not count.
-    assert f"{shared} rows of mixed.jsonl are also in train.jsonl, which voids" in warning
+    assert f"{shared} rows of mixed.jsonl are also in train.jsonl. If they are copies, that voids" in warning
     write_jsonl(Path("labels.jsonl"), [{"labels": names_of(marks)} for marks in texts.train[1]])
     assert "warning" not in run("calibrate --model model --train labels.jsonl --data mixed.jsonl").err
 

@@ -38,7 +38,7 @@ def test_predicted_rows_equal_brute_force(run, logits, alpha, limit):
     result = run(f"predict --data test.csv --alpha {alpha} --limit {limit}")
     rows = result.rows
     partly_listed = sum(row["size"] > limit for row in rows)
-    assert (f"{partly_listed} of them list only the best {limit}" in result.err) == (limit == 3)
+    assert (f"{partly_listed} of them had more combinations than the {limit} listed" in result.err) == (limit == 3)
     for row, members in zip(rows, sets_by_hand(logits, alpha), strict=True):
         assert [(each["labels"], each["p_value"]) for each in row["sets"]] == members[:limit]
         assert (row["size"], row["size_exact"], row["complete"]) == (len(members), True, len(members) <= limit)
@@ -141,6 +141,7 @@ def test_a_table_without_any_label_is_warned_of(run, logits, tmp_path):
     write_csv(tmp_path / "blank.csv", logit_rows(logits.test[0], np.zeros_like(logits.test[1])))
     for command in ("evaluate", "calibrate"):
         assert "name it with --label-column" in run(f"{command} --data blank.csv").err
+    assert "no row of blank.csv has a label" in run("calibrate --train blank.csv --data test.csv", status=1).err
 
 
 def test_named_columns_are_remembered(run, logits, tmp_path):
