@@ -114,6 +114,6 @@ class Boxes(Region):
 
     def _half_widths(self, threshold: Tensor) -> Tensor:
         half_widths = torch.empty_like(self.center)
-        for rows in chunks(*self.center.shape, self._memory_budget, self.center.device):
+        for rows in chunks(len(self), self.center.shape[1], self._memory_budget, self.center.device):
             half_widths[rows] = self._marginals.size(threshold[rows]) * self._difficulty[rows]
         return half_widths

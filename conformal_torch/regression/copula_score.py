@@ -1,7 +1,5 @@
 """The score whose regions are boxes: Messoudi, Destercke and Rousseau's SEC and NEC, with the guarantee kept."""
 
-import math
-from numbers import Real
 from typing import Self
 
 import torch
@@ -21,6 +19,7 @@ from conformal_torch.regression.chunks import MEMORY_BUDGET, checked_budget
 from conformal_torch.regression.copula_difficulty import Difficulty, robust_scales
 from conformal_torch.regression.marginals import Marginals
 from conformal_torch.regression.network import Training
+from conformal_torch.regression.settings import positive_number, whole_number
 from conformal_torch.state import State
 
 
@@ -61,11 +60,9 @@ class CopulaScore(Score, kind="copula_score"):
     ) -> None:
         if normalized not in (True, False):
             raise ValueError(f"normalized must be True or False, got {normalized!r}")
-        if offset is not None and not (isinstance(offset, Real) and 0 <= offset < math.inf):
-            raise ValueError(f"offset must be None or a number that is not negative, got {offset!r}")
         self.normalized = bool(normalized)
-        self.offset = None if offset is None else float(offset)
-        self.seed = Training(seed=seed).seed
+        self.offset = None if offset is None else positive_number(offset, "offset", zero=True)
+        self.seed = whole_number(seed, "seed", 0)
         self.drop_missing = bool(drop_missing)
         self.memory_budget = checked_budget(memory_budget)
         self._marginals: Marginals | None = None
@@ -90,7 +87,7 @@ class CopulaScore(Score, kind="copula_score"):
         preds, difficulty, marginals = self._rows(preds, features)
         target = checked_target(target, preds, drop_missing=self.drop_missing)
         scores = preds.new_empty(len(preds))
-        for rows in chunks(*preds.shape, self.memory_budget, preds.device):
+        for rows in chunks(len(preds), preds.shape[1], self.memory_budget, preds.device):
             scores[rows] = marginals.level(residual_sizes(target[rows], preds[rows], difficulty[rows])).amax(dim=1)
         return scores
 

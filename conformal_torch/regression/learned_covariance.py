@@ -1,8 +1,6 @@
 """A covariance for each row, from a small network that is trained on the fitting residuals."""
 
-import math
 from dataclasses import asdict
-from numbers import Real
 from typing import Self
 
 import torch
@@ -11,6 +9,7 @@ from torch import Tensor
 from conformal_torch.regression.checks import FittingRows
 from conformal_torch.regression.covariance import Covariance, Shapes
 from conformal_torch.regression.network import Network, Training, network_inputs, train_network
+from conformal_torch.regression.settings import positive_number
 from conformal_torch.regression.spread import global_covariance
 from conformal_torch.state import State
 
@@ -66,9 +65,8 @@ class LearnedCovariance(Covariance, kind="learned_covariance"):
         learning_rate: float = 6e-3,
         seed: int = 0,
     ) -> None:
-        if not isinstance(degrees_of_freedom, Real) or not 0 < degrees_of_freedom < math.inf:
-            raise ValueError(f"degrees_of_freedom must be a positive, finite number, got {degrees_of_freedom!r}")
-        self.shift, self.degrees_of_freedom = bool(shift), float(degrees_of_freedom)
+        self.shift = bool(shift)
+        self.degrees_of_freedom = positive_number(degrees_of_freedom, "degrees_of_freedom")
         self._training = Training(hidden, max_steps, learning_rate, seed)
 
     def fit(self, rows: FittingRows, *, density: bool, memory_budget: int) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from itertools import pairwise
-from numbers import Integral, Real
 from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import hardtanh
 
+from conformal_torch.regression.settings import positive_number, whole_number
 from conformal_torch.state import State, Storable
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -34,7 +34,7 @@ _STEPS_BETWEEN_CHECKS, _PATIENCE = 20, 120
 _WEIGHT_DECAY = 0.1
 
 
-@dataclass(frozen=True)
+@dataclass
 class Training:
     """The settings of `train_network`."""
 
@@ -44,14 +44,10 @@ class Training:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name, least, most in (("hidden", 1, _WIDEST), ("max_steps", 0, 2**63 - 1), ("seed", 0, 2**63 - 1)):
-            value = getattr(self, name)
-            if not isinstance(value, Integral) or not least <= int(value) <= most:
-                raise ValueError(f"{name} must be a whole number from {least} to {most}, got {value!r}")
-            object.__setattr__(self, name, int(value))  # JSON cannot hold NumPy's integers.
-        if not isinstance(self.learning_rate, Real) or not 0 < self.learning_rate < math.inf:
-            raise ValueError(f"learning_rate must be a positive number, got {self.learning_rate!r}")
-        object.__setattr__(self, "learning_rate", float(self.learning_rate))
+        self.hidden = whole_number(self.hidden, "hidden", 1, _WIDEST)
+        self.max_steps = whole_number(self.max_steps, "max_steps", 0)
+        self.learning_rate = positive_number(self.learning_rate, "learning_rate")
+        self.seed = whole_number(self.seed, "seed", 0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from numbers import Real
 from typing import Self
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from conformal_torch.inputs import refuse_rows
 from conformal_torch.regression.checks import FittingRows
 from conformal_torch.regression.covariance import Covariance, Shapes
+from conformal_torch.regression.settings import positive_number
 from conformal_torch.state import State
 
 _MATRIX_FORMS = ("covariance", "scale_tril")
@@ -47,9 +47,8 @@ class PredictedCovariance(Covariance, kind="predicted_covariance"):
     def __init__(self, form: str = "covariance", *, degrees_of_freedom: float = math.inf) -> None:
         if form not in FORMS:
             raise ValueError(f"form must be one of {', '.join(FORMS)}, got {form!r}")
-        if not isinstance(degrees_of_freedom, Real) or not degrees_of_freedom > 0:
-            raise ValueError(f"degrees_of_freedom must be a positive number or inf, got {degrees_of_freedom!r}")
-        self.form, self.degrees_of_freedom = form, float(degrees_of_freedom)
+        self.form = form
+        self.degrees_of_freedom = positive_number(degrees_of_freedom, "degrees_of_freedom", infinite=True)
 
     @property
     def is_fitted(self) -> bool:
