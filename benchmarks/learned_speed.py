@@ -17,15 +17,16 @@ def seconds(job: Callable[[], object], repeat: int = 7) -> float:
     return min(timeit.repeat(job, timer=time.process_time, number=1, repeat=repeat))
 
 
-def listing_times(score: ct.Score, task: Task) -> tuple[float, float]:
-    """Seconds a row and a member, from the test logits to all their members in order."""
+def listing_times(score: ct.Score, task: Task) -> tuple[float, float, float]:
+    """From the test logits to all their members in order: seconds a row, a member, and a member once unpacked."""
     predictor = ct.ConformalPredictor(score).calibrate(*task.calibration)
 
     def members() -> ct.Members:
         return predictor.predict(task.test.logits, alpha=0.1).members(_LIMIT)
 
     total, counts = seconds(members), members().counts
-    return total / len(counts), total / int(counts.sum())
+    unpacked = seconds(lambda: sum(len(matrix) for matrix in members()), 2)
+    return total / len(counts), total / int(counts.sum()), unpacked / int(counts.sum())
 
 
 def measure(name: str) -> str:
@@ -35,14 +36,15 @@ def measure(name: str) -> str:
     )
     times = [listing_times(score, task) for score in (ct.InteractionScore().fit(target=task.train_labels), learned)]
     shape = "{:,} × {}".format(*task.tune.logits.shape)
-    cells = [f"{1e6 * row:.1f} µs, {1e9 * member:.0f} ns" for row, member in times]
-    return f"| {name} | {shape} | {fit:.1f} s | {' | '.join(cells)} | {times[1][1] / times[0][1]:.1f}× |"
+    cells = [f"{1e6 * row:.1f} µs, {1e9 * member:.0f} ns" for row, member, _ in times]
+    ratios = [f"{times[1][kind] / times[0][kind]:.1f}×" for kind in (1, 2)]
+    return f"| {name} | {shape} | {fit:.1f} s | {' | '.join(cells + ratios)} |"
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    print("| Data | Fitting rows × labels | Fit | Default: a row, a member | Learned | Ratio a member |")
-    print("| --- " * 6 + "|")
+    print("| Data | Fitting rows × labels | Fit | Default: a row, a member | Learned | Ratio a member | Unpacked |")
+    print("| --- " * 7 + "|")
     for name in sys.argv[1:] or ["arxiv", "asrs", "yeast"]:
         print(measure(name), flush=True)
 

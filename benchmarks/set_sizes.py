@@ -1,4 +1,4 @@
-"""Mean set size of each score: `python -m benchmarks.set_sizes [--rows N] [NAME or FILE.npz ...]`."""
+"""Mean set size of each score: `python -m benchmarks.set_sizes [--rows N] [--few] [NAME or FILE.npz ...]`."""
 
 import argparse
 import math
@@ -9,6 +9,7 @@ import conformal_torch as ct
 from benchmarks.label_data import Task, load_task
 
 ALPHAS = (0.05, 0.1, 0.2)
+FITTING_ROWS = (0, 3, 10, 30, 100, 300, 1000)
 _COUNT_LIMIT = 10**7
 
 
@@ -53,15 +54,33 @@ def report(name: str, rows: int | None) -> None:
         print("|", " | ".join([name, str(alpha), *cells, *gains, " / ".join(coverage)]), "|", flush=True)
 
 
+def report_few_rows(name: str, rows: int | None) -> None:
+    """The learned score's mean size over the default's, at α = 0.1, when it is fitted on the first tune rows only."""
+    task = load_task(name)
+    (logits, labels), train = task.tune, task.train_labels
+
+    def log_total(score: ct.Score) -> float:
+        sets = ct.ConformalPredictor(score).calibrate(*task.calibration).predict(task.test.logits[:rows], alpha=0.1)
+        return float(log_sizes(sets)[0].logsumexp(dim=0))
+
+    default, cells = log_total(ct.InteractionScore().fit(target=train)), []
+    for n in FITTING_ROWS:
+        score = ct.LearnedInteractionScore().fit(preds=logits[:n], target=labels[:n], train_target=train)
+        cells.append(f"{math.exp(log_total(score) - default):.2f}" if n <= len(labels) else "")
+    print("|", " | ".join([name, *cells]), "|", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["arxiv", "asrs", "yeast"])
     parser.add_argument("--rows", type=int, help="measure the sizes of the first test rows only")
+    parser.add_argument("--few", action="store_true", help="vary the number of fitting rows, in place of α")
     arguments = parser.parse_args()
-    print("| Data | α | Paper: mean (median) | Default | Learned | Default's gain | Learned's gain | Coverage |")
-    print("| --- " * 8 + "|")
+    columns = ["α", "Paper: mean (median)", "Default", "Learned", "Default's gain", "Learned's gain", "Coverage"]
+    columns = ["Data", *(map(str, FITTING_ROWS) if arguments.few else columns)]
+    print("|", " | ".join(columns), "|\n" + "| --- " * len(columns) + "|")
     for name in arguments.names:
-        report(name, arguments.rows)
+        (report_few_rows if arguments.few else report)(name, arguments.rows)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ class Pass:
         """Fills in each target's score in the catalogue, or inf."""
 
     def members(self, thresholds: np.ndarray, limit: int, /) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """How many members each row has beyond the pairwise search's, and the starts, entries and scores of its best."""
+        """Each row's count beyond the pairwise search's, and the starts, entries and scores of its best entries."""
 
     def minima(self, thresholds: np.ndarray, required: np.ndarray, on: np.ndarray, off: np.ndarray, /) -> None:
         """Fills in each label's lowest score among the entries within the threshold. −1 requires no label."""

@@ -2,7 +2,7 @@
 
 1. A scale and a shift of the logits.
 2. A logistic regression of each label on its features, good enough to sample plausible combinations from.
-3. The joint model, fitted to prefer each row's true combination to those samples.
+3. The joint model, fitted to prefer each row's true combination to those samples. See terms.py and stacking.py.
 4. A regression of each row's normaliser, as the samples estimate it, on what is cheap to compute.
 
 Each stage has a prior centred on `InteractionScore()`, which is what remains when there are few rows.

@@ -40,7 +40,8 @@ class JointFit:
 
     def run(self) -> None:
         """A bonus held at 0 has no gradient, so it may be negative until the fit has found its sign."""
-        for self._bonus_floor in (-np.inf, 0.0):  # noqa: B020
+        for floor in (-np.inf, 0.0):
+            self._bonus_floor = floor
             for _ in range(_ROUNDS):
                 if all([self._step_shared(), self._step_own()]):
                     break
