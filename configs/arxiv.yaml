@@ -13,7 +13,7 @@ data:
       calibration: 2000
       test: 2000
       # Encoding is nearly all of the run's time. null trains on every remaining row.
-      max_train_rows: 12000
+      max_train_rows: 8000
 conformal:
   score:
     class_path: conformal_torch.LearnedInteractionScore

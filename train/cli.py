@@ -6,6 +6,7 @@ import warnings
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from conformal_torch.labelsets.score import LabelScore
 from conformal_torch.level import exact_alpha
@@ -32,7 +33,9 @@ class TrainingCLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_subclass_arguments(Score, "conformal.score", required=True)
-        parser.add_argument("--conformal.alpha", type=float, default=0.1, help="The level at which the run is tested.")
+        parser.add_argument(
+            "--conformal.alpha", type=float, default=0.1, help="The level of the test, and the default later."
+        )
         parser.add_lightning_class_args(ModelCheckpoint, "checkpoint")
         parser.set_defaults({"checkpoint.monitor": "validation/loss"})
         for names in ("target_names", "feature_names"):
@@ -84,7 +87,14 @@ def main(arguments: list[str] | None = None) -> int:
                 parser_kwargs={"prog": "python -m train"},
                 args=arguments,
             )
-        except (ValueError, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
+        except (ValueError, OSError, MisconfigurationException) as error:
+            print(f"error: {_unwrapped(error)}", file=sys.stderr)
             return 1
     return 0
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """jsonargparse reports a constructor's error as a type mismatch, with a dump of all the arguments."""
+    while error.__cause__ is not None and str(error).startswith("Does not validate against"):
+        error = error.__cause__
+    return error

@@ -39,7 +39,7 @@ def finish(trainer: Trainer, model: Model, data: SplitData, score: Score, alpha:
     data.export(folder / "splits", outputs)
     _fit(score, data, outputs["validation"])
     predictor = ConformalPredictor(score).calibrate(**outputs["calibration"], groups=data.groups_of("calibration"))
-    predictor.metadata.update(data.metadata())
+    predictor.metadata.update(data.metadata(), alpha=alpha)
     record_weights(predictor, model).save(folder / "model" / FILE_NAME)
 
     test = outputs["test"]

@@ -51,7 +51,7 @@ class Model(LightningModule, ABC):
         return self.predict_step(batch, batch_idx)
 
     def predict_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
-        outputs = {name: batch[name] for name in ("target", "groups") if name in batch}
+        outputs: dict[str, Any] = {name: batch[name] for name in ("target", "groups") if name in batch}
         return {"preds": self(batch["inputs"]), **outputs}
 
     def configure_optimizers(self) -> OptimizerLRScheduler:

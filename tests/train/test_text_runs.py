@@ -40,7 +40,7 @@ def test_a_run_ends_with_a_folder_that_the_command_reads(fit_text, tickets, caps
     tickets[0].update(labels=[], text="late " * 1000)
     tickets[1].update(labels=["once only"])
     write_jsonl("tickets.jsonl", tickets)
-    fit_text("arxiv", "--model.max_length=12")
+    fit_text("arxiv", "--model.max_length=12", "--conformal.alpha=0.2")
 
     assert_stock_export_matches_training()
     assert isinstance(ct.load("run/model/conformal.safetensors").score, ct.LearnedInteractionScore)
@@ -48,7 +48,7 @@ def test_a_run_ends_with_a_folder_that_the_command_reads(fit_text, tickets, caps
     assert len(exported) == len(tickets)
     assert {row["id"]: row["labels"] for row in exported} == {row["id"]: row["labels"] for row in tickets}
     command = evaluated(capsys, "--model=run/model", "--data=run/splits/test.jsonl")
-    assert command["rows"] == 100
+    assert (command["rows"], command["alpha"]) == (100, 0.2)
     assert command["coverage"] == pytest.approx(results()["coverage"])
 
 
@@ -120,6 +120,7 @@ def test_a_spreadsheet_trains_like_json_lines_and_its_columns_are_remembered(fit
     ("flag", "message"),
     [
         ("--data.path=$NOT_SET/arxiv.jsonl", "set the environment variable"),
+        ("--model.encoder=./nowhere", "no model folder ./nowhere"),
         ("--data.text_column=body", "body"),
         ("--data.hub_name=papers", "exactly one of"),
         ("--data.splits.test=400", "none is left for training"),
@@ -131,5 +132,6 @@ def test_a_spreadsheet_trains_like_json_lines_and_its_columns_are_remembered(fit
 )
 def test_mistakes_are_named_before_any_training(fit_text, flag, message):
     printed = fit_text("arxiv", flag, status=1)
-    assert message in printed.rpartition("error: ")[2]
+    last_line = printed.splitlines()[-1]
+    assert last_line.startswith("error: ") and message in last_line
     assert not Path("run").exists()

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from conformal_torch.atomic import replacing
 
-Tokens = Sequence[int]
+Tokens = list[int]
 
 _TEXTS_PER_PIECE = 1000
 _TOKENS_PER_BATCH = 1024
@@ -25,7 +25,7 @@ def cached_embeddings(texts: Sequence[Tokens], encode: Callable[[list[Tokens]], 
     so an interrupted run loses one piece at most.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    keys = [hashlib.sha256(np.asarray(text, dtype="<i8")).digest() for text in texts]
+    keys = [hashlib.sha256(np.asarray(text, dtype="<i8").tobytes()).digest() for text in texts]
     found = _read_pieces(folder, set(keys))
     missing = [(key, text) for key, text in dict(zip(keys, texts, strict=True)).items() if key not in found]
     with tqdm(total=len(missing), desc="Encoding", unit=" texts", disable=None if missing else True) as progress:

@@ -20,7 +20,7 @@ def encoder_digest(network: PreTrainedModel) -> str:
     """Identifies the encoder by its weights, since the model behind a name or a path can change."""
     digest = hashlib.sha256(network.config.model_type.encode())
     for parameter in encoder_parameters(network).values():
-        digest.update(parameter.detach().cpu().contiguous().view(torch.uint8).numpy())
+        digest.update(parameter.detach().cpu().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
 
 

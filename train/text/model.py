@@ -8,6 +8,7 @@ from torch import Tensor
 from torchmetrics.functional.classification import binary_f1_score
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from conformal_torch.cli.model import is_hub_name
 from train.model import Model
 from train.text.embedding_cache import Tokens, cached_embeddings
 from train.text.head import check_cut, embed, encoder_digest, encoder_parameters, head_logits
@@ -46,6 +47,7 @@ class TextClassifier(Model):
     ) -> None:
         super().__init__(learning_rate, weight_decay)
         self.frozen, self.cache_dir = frozen, Path(cache_dir).expanduser()
+        is_hub_name(encoder)  # Names a mistyped folder, which transformers would take for a malformed hub name.
         self.network = AutoModelForSequenceClassification.from_pretrained(
             encoder,
             problem_type="multi_label_classification",
