@@ -1,13 +1,13 @@
 """Label sets whose sizes are known, and how close `log_size` comes. Run: python -m benchmarks.known_sizes"""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 import conformal_torch as ct
+from benchmarks.label_data import load_task
 
 
 class Known(NamedTuple):
@@ -47,29 +47,50 @@ def closed_forms() -> list[Known]:
     ]
 
 
-def countable(rows: int) -> Iterator[Known]:
-    """Sets of up to a few million members with a random never-together μ, counted exactly."""
+def counted(name: str, rows: int, labels: int, logits: tuple[float, float], slack: float, clusters: int = 1) -> Known:
+    """Sets with a random never-together μ, counted exactly. `logits` are the outputs' mean and spread."""
     rng = np.random.default_rng(1)
-    for name, labels, mean, spread, slack in [
-        ("trained, 130 labels", 130, -5.0, 2.0, 12.0),
-        ("untrained, 40 labels", 40, 0.0, 0.2, 5.0),
-        ("likely and in conflict, 24 labels", 24, 2.0, 1.0, 12.0),
-    ]:
-        score = ct.InteractionScore().fit(target=rng.random((150, labels)) < 0.07)
-        logits = rng.normal(mean, spread, (rows, labels))
+    own_cluster = rng.integers(clusters, size=(150, 1)) == np.arange(labels) % clusters
+    score = ct.InteractionScore().fit(target=rng.random((150, labels)) < np.where(own_cluster, 0.06 * clusters, 0.02))
+    outputs = rng.normal(*logits, (rows, labels))
+    sets = score.region(outputs, score.lowest(outputs) + slack)
+    count = sets.count(10**10)
+    assert count.complete.all()
+    return Known(f"{name}: {rows} counted sets", sets, count.value.double().log())
+
+
+def countable(rows: int) -> list[Known]:
+    return [
+        counted("trained, 130 labels", rows, 130, (-5.0, 2.0), 16.0),
+        counted("untrained, 40 labels", rows, 40, (0.0, 0.2), 5.0),
+        counted("likely and in conflict, 24 labels", rows, 24, (2.0, 1.0), 12.0),
+    ]
+
+
+def real(name: str, rows: int) -> list[Known]:
+    """With the μ of real training labels: a trained model's outputs at a high threshold, and an untrained one's."""
+    task = load_task(name)
+    score = ct.InteractionScore().fit(target=task.train_labels)
+    trained = task.test.logits[:rows]
+    untrained = torch.from_numpy(np.random.default_rng(2).normal(0, 0.03, trained.shape))
+    known = []
+    for model, logits, slack in (("trained", trained, 22.0), ("untrained", untrained, 1.5)):
         sets = score.region(logits, score.lowest(logits) + slack)
         count = sets.count(10**10)
         assert count.complete.all()
-        yield Known(f"{name}: {rows} counted sets", sets, count.value.double().log())
+        known.append(Known(f"{name}, {model}: {rows} counted sets", sets, count.value.double().log()))
+    return known
 
 
 def main() -> None:
-    print("| Set | Members, up to | Worst error | Stated standard error |\n| --- | --- | --- | --- |")
-    for known in [*closed_forms(), *countable(rows=50)]:
+    print("| Set | Members, up to | Median error | Worst error | Mean stated standard error |\n" + "| --- " * 5 + "|")
+    rivals = counted("untrained, 130 labels in 6 rival clusters", 50, 130, (0.0, 0.03), 1.5, clusters=6)
+    for known in [*closed_forms(), *countable(50), *real("arxiv", 50), *real("asrs", 50), rivals]:
         size = known.sets.size(max_steps=1)  # Leaves no steps for counting.
-        error = (size.log_size - known.log_size).expm1().abs().max()
+        errors = (size.log_size - known.log_size).expm1().abs()
         members = known.log_size.max() / math.log(10)
-        print(f"| {known.name} | 10^{members:.1f} | {error:.1%} | {size.standard_error.mean():.1%} |")
+        cells = " | ".join(f"{share:.1%}" for share in (errors.median(), errors.max(), size.standard_error.mean()))
+        print(f"| {known.name} | 10^{members:.1f} | {cells} |")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import scipy.sparse
 import torch
 
 import conformal_torch as ct
-from benchmarks.known_sizes import closed_forms, countable
+from benchmarks.known_sizes import closed_forms, countable, real
 
 
 def independent(labels, **options):
@@ -30,6 +30,11 @@ def test_estimates_are_within_a_quarter_of_exact_counts():
         size = known.sets.size(max_steps=1)
         assert not size.exact.any()
         np.testing.assert_allclose((size.log_size - known.log_size).exp(), 1, atol=0.25)
+
+
+def test_estimates_hold_where_real_labels_form_clusters(real_data):
+    for known in real("arxiv", rows=8):
+        np.testing.assert_allclose((known.sets.size(max_steps=1).log_size - known.log_size).exp(), 1, atol=0.25)
 
 
 def test_an_estimate_depends_on_its_row_alone():

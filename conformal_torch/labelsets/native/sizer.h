@@ -44,12 +44,11 @@ class Sizer {
     correct_tilt(unlimited);
     const int64_t steps_per_run = int64_t{Particles::kCount} * tilt_.size() + 4 * tilt_.links() + 1;
     const auto runs = std::clamp<int64_t>(kStepsPerRound / steps_per_run, kFewestRuns, kMostRuns);
-    runs_.clear();
-    LogSize estimate{};
-    for (int round = 0; round < kRounds; ++round) {
-      for (int64_t run = 0; run < runs; ++run) runs_.push_back(run_once(unlimited).log_size);
+    first_round(runs, unlimited);
+    LogSize estimate = combine_runs();
+    for (int round = 1; round < kRounds && estimate.standard_error > kWantedError; ++round) {
+      add_runs(runs, unlimited);
       estimate = combine_runs();
-      if (estimate.standard_error <= kWantedError) break;
     }
     estimate.value = std::max(at_least, std::min(estimate.value, tilt_.size() * kLn2));
     return estimate;
@@ -57,12 +56,37 @@ class Sizer {
 
  private:
   static constexpr int64_t kStepsPerRound = 600'000, kFewestRuns = 8, kMostRuns = 32;
-  static constexpr int kRounds = 3, kCorrections = 5;
-  static constexpr double kWantedError = 0.06;
+  static constexpr int kRounds = 4, kCorrections = 5;
+  static constexpr double kWantedError = 0.05, kLeadOfCaution = 0.1;
 
   Particles::Run run_once(Budget& budget) {
     seed_ = seed_ * 0x5851f42d4c957f2d + 1;
     return particles_.run(tilt_, seed_, budget);
+  }
+
+  // Returns the mean of their logs.
+  double add_runs(int64_t runs, Budget& budget) {
+    for (int64_t run = 0; run < runs; ++run) runs_.push_back(run_once(budget).log_size);
+    return std::accumulate(runs_.end() - runs, runs_.end(), 0.0) / static_cast<double>(runs);
+  }
+
+  // Tries both ways of looking ahead, and keeps the better. Each is unbiased, so that one has the higher mean log.
+  void first_round(int64_t runs, Budget& budget) {
+    runs_.clear();
+    const double bold = add_runs(runs, budget);
+    if (!tilt_.has_conflicts()) return;
+    look_ahead(true);
+    if (add_runs(runs, budget) + kLeadOfCaution > bold) {
+      runs_.erase(runs_.begin(), runs_.begin() + runs);
+    } else {
+      runs_.resize(runs);
+      look_ahead(false);
+    }
+  }
+
+  void look_ahead(bool cautious) {
+    tilt_.look_ahead(cautious);
+    particles_.prepare(tilt_);
   }
 
   // The mean-field model can be off, so trial runs move lambda until the slack is a typical excess.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <numeric>
 #include <span>
 #include <vector>
 
@@ -63,7 +64,7 @@ class Tilt {
       middles_.push_back(middle - links_.begin()), starts_.push_back(links());
       budget.spend(mu_.degree(label));
     }
-    for (auto* each : {&chance_, &beside_conflict_, &influence, &outlook}) each->assign(size(), 0);
+    for (auto* each : {&chance_, &beside_conflict_, &modelled_, &influence, &outlook}) each->assign(size(), 0);
 
     // The log of the size is at least lambda times the slack above the best score, which bounds lambda.
     double low = std::log(0.01 / (slack + 1)), high = std::log(100.0 * (size() + 1) / (slack + 1));
@@ -78,6 +79,19 @@ class Tilt {
   void set_lambda(double value, Budget& budget) {
     lambda = value;
     for (int round = 0; round < kSweeps; ++round) sweep(budget);
+    look_ahead(false);
+  }
+
+  bool has_conflicts() const {
+    return std::ranges::any_of(typical_, [](double cost) { return cost > 0; });
+  }
+
+  // Where labels form rival clusters, the mean-field model settles on one and hides the others from the sampler. The
+  // cautious look ahead is weaker, and nearly the same for all labels.
+  void look_ahead(bool cautious) {
+    const double mean = std::accumulate(modelled_.begin(), modelled_.end(), 0.0) / size();
+    for (int32_t j = 0; j < size(); ++j)
+      influence[j] = cautious ? 0.45 * std::lerp(modelled_[j], mean, 0.7) : modelled_[j];
     double total_later = 0;
     for (int32_t j = size() - 1; j >= 0; --j) {
       outlook[j] = rest * total_later;
@@ -97,21 +111,21 @@ class Tilt {
   double sweep(Budget& budget) {
     double all_influence = 0, all_beside = 0, on = 0, excess = 0;
     for (int32_t j = 0; j < size(); ++j)
-      all_influence += influence[j], all_beside += beside_conflict_[j], on += chance_[j];
+      all_influence += modelled_[j], all_beside += beside_conflict_[j], on += chance_[j];
     for (int32_t j = 0; j < size(); ++j) {
-      all_influence -= influence[j], all_beside -= beside_conflict_[j], on -= chance_[j];
+      all_influence -= modelled_[j], all_beside -= beside_conflict_[j], on -= chance_[j];
       double pressure = rest * all_influence, pairs = rest * all_beside;
       for (int64_t k = starts_[j]; k < starts_[j + 1]; ++k) {
-        pressure += links_[k].change * influence[links_[k].other];
+        pressure += links_[k].change * modelled_[links_[k].other];
         pairs += links_[k].change * beside_conflict_[links_[k].other];
       }
       const double whole = std::floor(on), sized = std::lerp(size_cost(whole), size_cost(whole + 1), on - whole);
       const double p = 1 / (1 + std::exp(std::clamp(lambda * (costs[j] + sized) + pressure, -30.0, 700.0)));
       const double spared = typical_[j] > 0 ? std::exp(-lambda * typical_[j]) : 1, remaining = 1 - p + p * spared;
       chance_[j] = p;
-      influence[j] = typical_[j] > 0 ? -std::log(remaining) / typical_[j] : 0;
+      modelled_[j] = typical_[j] > 0 ? -std::log(remaining) / typical_[j] : 0;
       beside_conflict_[j] = p * spared / remaining;
-      all_influence += influence[j], all_beside += beside_conflict_[j], on += p;
+      all_influence += modelled_[j], all_beside += beside_conflict_[j], on += p;
       excess += p * (std::max(costs[j], 0.0) + (pairs + sized) / 2) + (1 - p) * std::max(-costs[j], 0.0);
       budget.spend(1 + starts_[j + 1] - starts_[j]);
     }
@@ -123,6 +137,7 @@ class Tilt {
   std::vector<Link> links_;
   std::vector<int64_t> starts_, middles_;
   std::vector<double> typical_;          // The usual cost of a label's costly pairs.
+  std::vector<double> modelled_;         // The model's `influence`.
   std::vector<double> chance_;           // That a label is on.
   std::vector<double> beside_conflict_;  // The same, given that a label in conflict with it is on.
 };
