@@ -9,6 +9,7 @@ import torch
 
 import conformal_torch as ct
 from benchmarks.label_data import Task, load_task
+from conformal_torch.labelsets.score import LabelScore
 
 _LIMIT = 1_000_000
 
@@ -17,7 +18,7 @@ def seconds(job: Callable[[], object], repeat: int = 7) -> float:
     return min(timeit.repeat(job, timer=time.process_time, number=1, repeat=repeat))
 
 
-def listing_times(score: ct.Score, task: Task) -> tuple[float, float, float]:
+def listing_times(score: LabelScore, task: Task) -> tuple[float, float, float]:
     """From the test logits to all their members in order: seconds a row, a member, and a member once unpacked."""
     predictor = ct.ConformalPredictor(score).calibrate(*task.calibration)
 

@@ -7,13 +7,14 @@ import torch
 
 import conformal_torch as ct
 from benchmarks.label_data import Task, load_task
+from conformal_torch.labelsets.score import LabelScore
 
 ALPHAS = (0.05, 0.1, 0.2)
 FITTING_ROWS = (0, 3, 10, 30, 100, 300, 1000)
 _COUNT_LIMIT = 10**7
 
 
-def fitted_scores(task: Task) -> dict[str, ct.Score]:
+def fitted_scores(task: Task) -> dict[str, LabelScore]:
     """The paper's score, the default and the learned one, in that order."""
     tune, train = task.tune, task.train_labels
     return {
@@ -34,7 +35,7 @@ def log_sizes(sets: ct.LabelSets) -> tuple[torch.Tensor, bool]:
 
 
 def number(log: float) -> str:
-    if log > math.log(1e7):
+    if log > math.log(3e4):
         return f"10^{log / math.log(10):.1f}"
     return f"{math.exp(log):,.{int(log < math.log(100))}f}"
 
@@ -59,7 +60,7 @@ def report_few_rows(name: str, rows: int | None) -> None:
     task = load_task(name)
     (logits, labels), train = task.tune, task.train_labels
 
-    def log_total(score: ct.Score) -> float:
+    def log_total(score: LabelScore) -> float:
         sets = ct.ConformalPredictor(score).calibrate(*task.calibration).predict(task.test.logits[:rows], alpha=0.1)
         return float(log_sizes(sets)[0].logsumexp(dim=0))
 

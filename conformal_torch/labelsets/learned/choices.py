@@ -85,8 +85,8 @@ class Prior:
 
 
 def times(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """A product whose last bits, unlike those of BLAS, do not depend on the number of threads."""
-    return np.einsum("nd,d->n", features, weights.astype(np.float32)).astype(np.float64)
+    """Multiplies in float32, which saves a copy of `features`."""
+    return (features @ weights.astype(np.float32)).astype(np.float64)
 
 
 def refuse_divergence(*values: float | np.ndarray) -> None:

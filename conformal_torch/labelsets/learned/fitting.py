@@ -110,7 +110,7 @@ def _fit_labels(folds: list[_Fold], terms: Terms, columns: list[int] | slice, rn
         for outputs, truth in fold.chunks():
             cells, log_rates = draw_cells(model.log_odds(outputs), truth, rng)
             signs = np.ones(len(cells.labels), np.float32)
-            signs[np.searchsorted(*(each.cells(outputs.shape[1]) for each in (cells, truth)))] = -1
+            signs[np.searchsorted(cells.cells(outputs.shape[1]), truth.cells(outputs.shape[1]))] = -1
             features.append(model.features(outputs, cells)[:, columns] * signs[:, None])
             offsets.append(-log_rates * signs)
     wrong, offset = np.concatenate(features), np.concatenate(offsets)
@@ -211,8 +211,7 @@ def _candidates(
 def _fit_normaliser(summaries: np.ndarray, log_totals: np.ndarray) -> np.ndarray:
     """Ridge regression of what the first summary misses, and the range of its fitted values."""
     design = summaries.astype(np.float64)
-    gram = np.einsum("ni,nj->ij", design, design)
     ridge = np.diag((design.var(axis=0) * _NORMALISER_RIDGE + 0.1) * _caution(len(design)))
-    weights = np.linalg.solve(gram + ridge, np.einsum("ni,n->i", design, log_totals - design[:, 0]))
+    weights = np.linalg.solve(design.T @ design + ridge, design.T @ (log_totals - design[:, 0]))
     corrections = times(summaries, weights)
     return np.append(weights, [corrections.min(), corrections.max()])

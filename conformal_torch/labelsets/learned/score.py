@@ -1,10 +1,10 @@
 """The score that gives the smallest label sets: minus the log of a fitted probability of the whole combination."""
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Self
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from conformal_torch.inputs import Array, as_tensor
@@ -15,6 +15,10 @@ from conformal_torch.labelsets.learned.model import JointModel
 from conformal_torch.labelsets.learned.search import LearnedSearch
 from conformal_torch.labelsets.score import LabelScore
 from conformal_torch.state import State
+
+MAX_LABELS = 1_000_000
+MAX_LABELS_IN_A_ROW = 1_000
+"""Fitting visits each pair of labels in a row."""
 
 
 class LearnedInteractionScore(LabelScore, kind="learned_interaction_score"):
@@ -41,7 +45,7 @@ class LearnedInteractionScore(LabelScore, kind="learned_interaction_score"):
     """
 
     def __init__(self, inputs: str = "logits", label_names: Sequence[str] | None = None, seed: int = 0) -> None:
-        if not isinstance(seed, Integral) or seed < 0:
+        if not isinstance(seed, int | np.integer) or seed < 0:
             raise ValueError(f"seed must be a whole number that is not negative, got {seed!r}")
         self.inputs = checked_inputs(inputs)
         self.label_names = checked_names(label_names)
@@ -84,8 +88,10 @@ class LearnedInteractionScore(LabelScore, kind="learned_interaction_score"):
             raise ValueError(f"target has shape {shape}, but preds has shape {tuple(preds.shape)}")
         checked_names(self.label_names, labels.n_labels)
         outputs = checked_outputs(preds, labels.n_labels, self.inputs).numpy()
-        train = _other_rows(train_target, labels)
-        self._model = fit_model(outputs, _combinations(labels), train, self.inputs == "probabilities", self.seed)
+        truth, train = _combinations(labels, "target"), _other_rows(train_target, labels)
+        # The last bits of matrix products vary with the number of threads, and the fit must not.
+        with threadpool_limits(1, user_api="blas"):
+            self._model = fit_model(outputs, truth, train, self.inputs == "probabilities", self.seed)
 
     def _search(self, outputs: Tensor) -> LearnedSearch:
         assert self._model is not None
@@ -109,9 +115,17 @@ def _other_rows(train_target: Array | None, target: LabelLists) -> Combinations:
             raise ValueError(f"train_target has {train.n_labels} labels, but target has {target.n_labels}")
         # Counted twice, every fitting row would look like a repeat of an earlier one.
         if not (train.starts.equal(target.starts) and train.labels.equal(target.labels)):
-            return _combinations(train)
+            return _combinations(train, "train_target")
     return Combinations(np.zeros(1, np.int64), np.empty(0, np.int32))
 
 
-def _combinations(lists: LabelLists) -> Combinations:
-    return Combinations(lists.starts.numpy(), lists.labels.numpy())
+def _combinations(lists: LabelLists, name: str) -> Combinations:
+    combinations = Combinations(lists.starts.numpy(), lists.labels.numpy())
+    if lists.n_labels > MAX_LABELS:
+        problem = f"{name} has {lists.n_labels:,} labels, and the limit is {MAX_LABELS:,}"
+    elif (largest := combinations.sizes.max(initial=0)) > MAX_LABELS_IN_A_ROW:
+        row = combinations.sizes.argmax()
+        problem = f"row {row} of {name} has {largest:,} labels on, and the limit is {MAX_LABELS_IN_A_ROW:,}"
+    else:
+        return combinations
+    raise ValueError(f"{problem} for LearnedInteractionScore: use InteractionScore")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
+from threadpoolctl import threadpool_limits
 
 import conformal_torch as ct
 from conformal_torch.labelsets.learned import choices
@@ -67,8 +68,8 @@ def test_a_label_is_read_from_another_labels_output_when_its_own_says_nothing():
 
 
 def test_rows_of_many_labels_fit_although_some_repeat():
-    """A repeat is then about e^30 times likelier than independent labels say, far beyond one Newton step."""
-    logits, labels = topic_rows(500, 80, 0, noise=0.3)
+    """A repeat is then so much likelier than independent labels say that it is far beyond one Newton step."""
+    logits, labels = topic_rows(500, 200, 0, noise=0.15)
     labels[::10], logits[::10] = labels[0].clone(), logits[1].clone()
     scores = ct.LearnedInteractionScore().fit(preds=logits[:300], target=labels[:300]).score(logits[300:], labels[300:])
     assert scores[::10].max() < scores.median() - 10
@@ -90,6 +91,14 @@ def test_a_fit_depends_on_the_values_and_the_seed_alone():
     with torch.inference_mode(), torch.autocast("cpu"):
         assert ct.LearnedInteractionScore().fit(preds=logits.half(), **sparse).score(logits, labels).equal(expected)
     assert not fitted(8, seed=1).score(logits, labels).equal(expected)
+
+
+def test_a_fit_does_not_depend_on_the_number_of_threads():
+    scores = []
+    for threads in (1, 2):
+        with threadpool_limits(threads):
+            scores.append(fitted(40).score(*topic_rows(200, 40, 2)))
+    assert scores[0].equal(scores[1])
 
 
 ODD_ROWS = {
@@ -155,6 +164,8 @@ def test_a_fit_that_diverges_raises_and_keeps_the_old_one(monkeypatch):
         ({"target": torch.full((4, 3), 0.5)}, "target has values other than 0 and 1"),
         ({"train_target": torch.full((4, 3), 2)}, "train_target has values other than 0 and 1"),
         ({"train_target": torch.zeros(9, 5)}, "train_target has 5 labels, but target has 3"),
+        ({"preds": torch.zeros(1, 1001), "target": torch.ones(1, 1001)}, "row 0 of target has 1,001 labels on"),
+        ({"preds": torch.zeros(0, 10**6 + 1), "target": torch.zeros(0, 10**6 + 1)}, "the limit is 1,000,000"),
     ],
 )
 def test_bad_fitting_rows_are_refused(change, message):
@@ -182,8 +193,8 @@ def test_damaged_arrays_are_refused_when_loaded():
                 decode(encoded)
 
 
-@pytest.mark.parametrize(("name", "default_gain", "learned_gain"), [("arxiv", 2.8, 4.5), ("asrs", 2.8, 4.5)])
-def test_real_sets_are_smaller_than_the_papers(real_data, name, default_gain, learned_gain):
+@pytest.mark.parametrize(("name", "learned_gain"), [("arxiv", 6.0), ("asrs", 9.0)])
+def test_real_sets_are_smaller_than_the_papers(real_data, name, learned_gain):
     data = np.load(real_data / "logits" / f"{name}.npz")
     train = data["train_labels"]
 
@@ -198,5 +209,5 @@ def test_real_sets_are_smaller_than_the_papers(real_data, name, default_gain, le
     learned = ct.LearnedInteractionScore().fit(
         preds=data["tune_logits"], target=data["tune_labels"], train_target=train
     )
-    assert paper / size(ct.InteractionScore().fit(target=train)) >= default_gain
+    assert paper / size(ct.InteractionScore().fit(target=train)) >= 2.8
     assert paper / size(learned) >= learned_gain
