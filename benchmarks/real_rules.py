@@ -20,7 +20,7 @@ ROWS, TEST_ROWS, CALIBRATION_ROWS, FOLDS, DRAWS = 100, 100, 30, 10, 60
 
 
 def recall_rows() -> Iterator[list[str]]:
-    for name in LABEL_SETS:
+    for name in (*LABEL_SETS, "delicious"):
         task = load_task(name)
         predictor = ct.RecallPredictor().calibrate(*task.calibration)
         for alpha in (0.05, 0.1, 0.2):
