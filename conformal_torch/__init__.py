@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from conformal_torch.protocols import Region as Region
     from conformal_torch.protocols import Score as Score
     from conformal_torch.regression.boxes import Boxes as Boxes
+    from conformal_torch.regression.copula_comparison import UnguaranteedCopula as UnguaranteedCopula
     from conformal_torch.regression.copula_score import CopulaScore as CopulaScore
     from conformal_torch.regression.ellipsoid_score import EllipsoidScore as EllipsoidScore
     from conformal_torch.regression.ellipsoids import Ellipsoids as Ellipsoids
@@ -46,6 +47,7 @@ _MODULE_OF = {
     "Region": "protocols",
     "Score": "protocols",
     "StaleCalibrationError": "errors",
+    "UnguaranteedCopula": "regression.copula_comparison",
     "load": "storage",
 }
 __all__ = list(_MODULE_OF)

@@ -10,7 +10,7 @@ from torch import Tensor
 Array = Any
 """A tensor, a NumPy array of any real dtype, or anything that `numpy.asarray` makes one of."""
 
-_WITHOUT_ARITHMETIC = (torch.uint16, torch.uint32, torch.uint64)
+_WITHOUT_ARITHMETIC = (torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def as_tensor(values: Array, name: str) -> Tensor:
@@ -23,7 +23,19 @@ def as_tensor(values: Array, name: str) -> Tensor:
     return tensor.double() if tensor.dtype in _WITHOUT_ARITHMETIC else tensor
 
 
+def as_device(device: torch.device | str) -> torch.device:
+    """Where a score keeps what it learned, for inputs on `device`."""
+    # Not left to `Tensor.to`, which also takes a dtype and would round the score under its calibration.
+    try:
+        device = torch.device(device)
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(f'device must be a device, such as "cpu" or "cuda:0", got {device!r}') from error
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 def _from_numpy(values: Array, name: str) -> Tensor:
+    if hasattr(values, "toarray"):
+        raise ValueError(f"{name} is sparse, but must be dense: call toarray() on it")
     try:
         array = np.asarray(values)
         if array.dtype == object:  # What a table gives when its columns differ in type.
@@ -32,6 +44,10 @@ def _from_numpy(values: Array, name: str) -> Tensor:
         raise ValueError(f"{name} is not an array of numbers: {error}") from error
     if np.ma.is_masked(values):
         raise ValueError(f"{name} has masked entries: fill them in, or leave their rows out")
+    if array.dtype == object and array.ndim:
+        for entry in array.flat:
+            if not isinstance(entry, float | int | np.number):
+                raise ValueError(f"{name} must hold floats or integers, with NaN for a gap, but holds {entry!r}")
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold real numbers, but is a {type(values).__name__} of dtype {array.dtype}")
     # Torch takes neither long doubles, nor foreign byte order, nor negative strides.

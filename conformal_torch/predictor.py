@@ -13,7 +13,7 @@ from torch import Tensor
 
 from conformal_torch.errors import StaleCalibrationError, warn
 from conformal_torch.groups import Group, rows_by_group
-from conformal_torch.inputs import Array, as_tensor, refuse_rows
+from conformal_torch.inputs import Array, as_device, as_tensor, refuse_rows
 from conformal_torch.level import conformal_rank, exact_alpha, rows_needed
 from conformal_torch.protocols import Region, Score
 from conformal_torch.state import State, Storable
@@ -116,7 +116,7 @@ class Predictor(Storable, ABC):
 
     def to(self, device: torch.device | str) -> Self:
         """Keeps what the score learned on `device`, and returns self. Results are always on the input's device."""
-        self.score.to(device)
+        self.score.to(as_device(device))
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -215,7 +215,7 @@ class Predictor(Storable, ABC):
 
     @staticmethod
     def _warn_if_fitted_on(score: Score, preds: Array, target: Array) -> None:
-        if score._fitted_rows is not None and score._fitted_rows.matches(preds, target):
+        if any(sample.matches(preds, target) for sample in score._fitted_rows):
             warn(
                 "the score was fitted on the same rows that now calibrate it, which voids the coverage guarantee: "
                 "fit and calibrate on different rows"

@@ -77,13 +77,15 @@ class Score(Storable, ABC):
     """Whether a target may be missing (NaN). Such a row scores NaN, and fitting and calibration leave it out."""
 
     _fit_count = 0
-    _fitted_rows: RowSample | None = None
+    _fitted_rows: tuple[RowSample, ...] = ()
 
     def fit(self, *, target: Array, preds: Array | None = None, features: Array | None = None, **more: Any) -> Self:
         """Learns from rows that are not calibration rows, and returns self. After an error the old fit remains."""
         self._fit(target=target, preds=preds, features=features, **more)
         self._fit_count += 1
-        self._fitted_rows = sample_rows(preds if self.learns_from_preds else None, target)
+        self._fitted_rows = (sample_rows(preds if self.learns_from_preds else None, target),)
+        if more.get("train_target") is not None:
+            self._fitted_rows += (sample_rows(None, more["train_target"]),)
         return self
 
     @abstractmethod

@@ -59,7 +59,7 @@ def load(path: str | os.PathLike[str]) -> Predictor:
         predictor = decode(Encoded(json.loads(tree), tensors))
     except KeyError as error:
         raise ValueError(f"cannot load {path}: it lacks the entry {error}") from error
-    except ValueError as error:
+    except (TypeError, ValueError) as error:  # A setting that this release does not know is a TypeError.
         raise ValueError(f"cannot load {path}: {error}") from error
     if not isinstance(predictor, Predictor):
         raise ValueError(f"cannot load {path}: it holds a {type(predictor).__name__}, not a predictor")

@@ -213,6 +213,16 @@ def test_results_are_on_the_device_of_the_inputs(method, tmp_path):
 
 
 @every_method
+def test_to_takes_a_device_and_never_a_dtype(method):
+    predictor, rows = example(method)
+    expected = method.results(predictor, rows)
+    for bad in (torch.float16, "gpu"):
+        with pytest.raises(ValueError, match="must be a device"):
+            predictor.to(bad)
+    assert_identical(method.results(predictor.to("mps"), rows), expected)
+
+
+@every_method
 def test_files_and_checkpoints_give_identical_results(method, tmp_path):
     predictor, rows = method.calibrated(method.rows(60, 2), groups=["a", 7] * 30), method.rows(8, 3)
     predictor.save(tmp_path / "file")

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 import torch
+from scipy.sparse import csr_array
 
-from conformal_torch.inputs import as_tensor, refuse_rows, row_thresholds
+from conformal_torch.inputs import as_device, as_tensor, refuse_rows, row_thresholds
 
 VALUES = np.array([[0, 1, 2], [3, 4, 5]])
 
@@ -17,6 +18,7 @@ VALUES = np.array([[0, 1, 2], [3, 4, 5]])
         np.broadcast_to(VALUES, (2, 3)),
         VALUES.tolist(),
         torch.tensor(VALUES, dtype=torch.bfloat16, requires_grad=True),
+        torch.tensor(VALUES).to(torch.float8_e4m3fn),
     ],
 )
 def test_any_real_array_becomes_a_tensor_that_can_do_arithmetic(values):
@@ -53,3 +55,13 @@ def test_thresholds_are_one_number_or_one_a_row():
     for bad in ([1, 2, 3], float("nan")):
         with pytest.raises(ValueError, match="threshold"):
             row_thresholds(bad, 2, cpu)
+
+
+@pytest.mark.parametrize(("values", "message"), [(csr_array(VALUES), "call toarray"), ([1.0, None], "NaN.*holds None")])
+def test_sparse_matrices_and_gaps_get_their_remedy(values, message):
+    with pytest.raises(ValueError, match=message):
+        as_tensor(values, "features")
+
+
+def test_what_is_learned_stays_on_the_cpu_for_a_device_without_float64():
+    assert (as_device("mps"), as_device("cuda:1")) == (torch.device("cpu"), torch.device("cuda", 1))

@@ -8,9 +8,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import sparse
 
 import conformal_torch as ct
 from tests.intervals import AbsoluteError
+from tests.methods import label_rows
 
 pytestmark = pytest.mark.filterwarnings("error::conformal_torch.ConformalWarning")
 
@@ -145,6 +147,21 @@ def test_calibrating_on_the_fitting_rows_warns_also_for_copies(rows):
     predictor.calibrate(preds, other)
     with pytest.warns(ct.ConformalWarning, match="same rows"):
         predictor.calibrate(preds.double().numpy(), target.numpy())
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize(
+    "form", [np.asarray, sparse.coo_array, sparse.csc_matrix, torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr]
+)
+def test_the_fitting_and_training_labels_are_recognised_dense_or_sparse(form):
+    tune, train, other = (label_rows(n, seed) for seed, n in enumerate([20, 30_000, 30_000]))
+    score = ct.LearnedInteractionScore().fit(
+        preds=tune.preds, target=form(tune.target), train_target=form(train.target)
+    )
+    predictor = ct.ConformalPredictor(score).calibrate(other.preds, form(other.target))
+    for rows in (tune, train):
+        with pytest.warns(ct.ConformalWarning, match="same rows"):
+            predictor.calibrate(rows.preds, rows.target)
 
 
 def test_a_score_that_drops_missing_targets_calibrates_on_the_other_rows():

@@ -103,3 +103,10 @@ def test_a_loaded_predictor_outlives_its_file(path):
     loaded = ct.load(path)
     path.write_bytes(b"")
     assert loaded.threshold(group="a.0") == 17
+
+
+def test_a_setting_that_this_release_lacks_is_named(path):
+    ct.ConformalPredictor(ct.EllipsoidScore(ct.PredictedCovariance())).calibrate_scores([1.0]).save(path)
+    rewrite_header(path, lambda old: {"predictor": old["predictor"].replace('"form"', '"novel"')})
+    with pytest.raises(ValueError, match=r"cannot load .*'novel'"):
+        ct.load(path)

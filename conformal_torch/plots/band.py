@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from numbers import Real
 
 import torch
 
@@ -18,6 +19,8 @@ def sampling_band(alpha: Fraction, rows: int, n_calibration: int | None) -> tupl
     """
     share, widening = float(1 - alpha), 1.0
     if n_calibration is not None:
+        if not isinstance(n_calibration, Real) or n_calibration < 0:
+            raise ValueError(f"n_calibration must be a number of rows, got {n_calibration!r}")
         rank = conformal_rank(n_calibration, alpha)
         if rank > n_calibration:
             return 1.0, 1.0

@@ -42,7 +42,7 @@ def numbers(values: Array, name: str, ndim: int = 1) -> np.ndarray:
     if array.ndim != ndim:
         raise ValueError(f"{name} has shape {array.shape}, but must have {ndim} dimension{'s' * (ndim > 1)}")
     if np.isnan(array).any():
-        raise ValueError(f"{name} holds NaN")
+        raise ValueError(f"{name} holds NaN: leave out rows whose target is missing")
     return array
 
 

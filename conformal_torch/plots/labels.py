@@ -26,6 +26,8 @@ def label_sets(
 
     `target` is that row's true labels, `[c]`, or all rows', `[B, c]`. The title gives the size of the whole set.
     """
+    if not isinstance(sets, LabelSets):
+        raise ValueError(f"label_sets draws the LabelSets that ConformalPredictor predicts, got {type(sets).__name__}")
     canvas.check_limit(limit)
     if not -len(sets) <= row < len(sets):
         raise ValueError(f"row is {row}, but there are {len(sets)} rows")
@@ -45,6 +47,8 @@ def label_sets(
         title = f"{listed} best of {hedge}{count} label sets"
     if target is not None and not one.contains(target[None])[0]:
         title += "; the truth is missed"
+    elif target is not None and not (members[0].cpu() == target.cpu()).all(dim=1).any():
+        title += "; the truth is among the rest"
     ax.set_title(title, fontsize="medium")
     return ax
 

@@ -39,9 +39,11 @@ def regions(
     >>> len(regions(score.region(np.eye(2), 1.0), np.ones((2, 2))).patches)
     2
     """
+    if not isinstance(region, Region):
+        raise ValueError(f"region must be what a predictor's predict returns, got {type(region).__name__}")
     canvas.check_limit(limit)
     truth = None if target is None else as_tensor(target, "target")
-    if truth is not None and truth.shape[:1] != (len(region),):
+    if truth is not None and (truth.shape[:1] != (len(region),) or truth.ndim > 2):
         raise ValueError(f"target has shape {tuple(truth.shape)}, but there are {len(region)} regions")
     if hasattr(region, "__getitem__"):
         region, truth = region[:limit], None if truth is None else truth[:limit]
@@ -55,12 +57,13 @@ def regions(
     names = [f"Target {number}" for number in range(targets)] if target_names is None else list(target_names)
     if len(names) != targets:
         raise ValueError(f"target_names has {len(names)} names, but there are {targets} targets")
-    if targets > 1 and (len(set(dims)) != 2 or not all(0 <= dim < targets for dim in dims)):
+    if targets > 1 and (len(dims) != 2 or dims[0] == dims[1] or not all(0 <= dim < targets for dim in dims)):
         raise ValueError(f"dims must be two different targets from 0 to {targets - 1}, got {dims}")
 
     ax = canvas.axes_or_new(ax, (5.5, 4.8))
     shape = getattr(region, "covariance", None) if targets > 1 else None
-    color = color or (canvas.ORANGE if shape is None and targets > 1 else canvas.BLUE)
+    if color is None:
+        color = canvas.ORANGE if shape is None and targets > 1 else canvas.BLUE
     low, high = _plane(lower, dims, -0.3), _plane(upper, dims, 0.3)
     drawn = np.flatnonzero((np.isfinite(lower) & np.isfinite(upper) & (lower <= upper)).all(axis=1))
     centres = np.full_like(low, np.nan)
@@ -75,8 +78,9 @@ def regions(
         ax.plot([], [], " ", label=f"{len(low) - len(drawn)} empty or unbounded, not drawn")
     if truth is not None:
         covered = region.contains(truth).cpu().numpy()[:limit]
-        values = canvas.numbers(truth.reshape(len(truth), -1)[:limit], "target", ndim=2)
-        _mark_truth(ax, _plane(values, dims), centres, covered)
+        values = truth.reshape(len(truth), -1)[:limit].cpu().double().numpy()
+        known = ~np.isnan(values).any(axis=1)  # With `drop_missing`, a gap is no miss.
+        _mark_truth(ax, _plane(values, dims)[known], centres[known], covered[known])
     ax.set_xlabel(canvas.shortened(names[dims[0]]) if targets > 1 else "Row", **canvas.LITERAL)
     ax.set_ylabel(canvas.shortened(names[dims[1] if targets > 1 else 0]), **canvas.LITERAL)
     if targets > 2:

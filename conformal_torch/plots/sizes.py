@@ -11,7 +11,7 @@ from conformal_torch.plots import canvas
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_BINS = 30
+_BINS = 31  # Odd, so that regions of one size get a bar centred on it.
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 

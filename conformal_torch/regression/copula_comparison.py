@@ -26,14 +26,14 @@ class UnguaranteedCopula:
     - `"gumbel"`: u = (1 − α)^(m^(−1/θ)), with θ = 1 / (1 − τ) from the mean Kendall's τ between targets.
 
     No interval passes the largest calibration residual, so 30 rows and 16 independent targets cover 59% at best.
-    `score` is a fitted `CopulaScore`, of which only the normalisation is used.
+    `score` is a fitted `CopulaScore`, of which only the normalisation is used. It cannot be saved, and takes no groups.
 
     >>> import torch
     >>> import conformal_torch as ct
     >>> errors = torch.randn(2, 4000, 16, generator=torch.Generator().manual_seed(0))
     >>> preds = torch.zeros(4000, 16)
     >>> score = ct.CopulaScore().fit(preds=preds, target=errors[0])
-    >>> published = UnguaranteedCopula(score).calibrate(preds[:30], errors[1, :30])
+    >>> published = ct.UnguaranteedCopula(score).calibrate(preds[:30], errors[1, :30])
     >>> bool(published.predict(preds[30:], alpha=0.1).contains(errors[1, 30:]).double().mean() < 0.8)
     True
     """

@@ -5,7 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array, as_tensor, row_thresholds
+from conformal_torch.inputs import Array, as_device, as_tensor, row_thresholds
 from conformal_torch.protocols import Score
 from conformal_torch.regression.boxes import Boxes, chunks, residual_sizes
 from conformal_torch.regression.checks import (
@@ -106,6 +106,7 @@ class CopulaScore(Score, kind="copula_score"):
         )
 
     def to(self, device: torch.device | str) -> Self:
+        device = as_device(device)
         self._marginals = self._marginals and self._marginals.to(device)
         self._difficulty = self._difficulty and self._difficulty.to(device)
         return self

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array, as_tensor, row_thresholds
+from conformal_torch.inputs import Array, as_device, as_tensor, row_thresholds
 from conformal_torch.protocols import Score
 from conformal_torch.regression.checks import checked_features, checked_preds, checked_target, fitting_rows
 from conformal_torch.regression.chunks import MEMORY_BUDGET, checked_budget, row_chunks
@@ -121,7 +121,7 @@ class EllipsoidScore(Score, kind="ellipsoid_score"):
         )
 
     def to(self, device: torch.device | str) -> Self:
-        self.covariance = self.covariance.to(device)
+        self.covariance = self.covariance.to(as_device(device))
         return self
 
     def state(self) -> State:

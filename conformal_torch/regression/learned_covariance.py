@@ -94,7 +94,7 @@ class LearnedCovariance(Covariance, kind="learned_covariance"):
         return Shapes(factor, sum(columns[1:], columns[0]))
 
     def bytes_per_row(self, device: torch.device) -> int:
-        return 8 * (4 * self._network.width + 2 * self._global_factor.numel())
+        return 8 * (8 * self._network.width + 2 * self._global_factor.numel())
 
     def to(self, device: torch.device | str) -> Self:
         moved = super().to(device)

@@ -200,7 +200,8 @@ def _descend(
                 break
         rows = torch.randint(held_out, len(inputs), (batch_rows,), generator=generator, device="cpu").to(inputs.device)
         tracked = parameters.detach().requires_grad_()
-        (gradient,) = torch.autograd.grad(loss(layers.forward(tracked, inputs[rows]), residuals[rows]), tracked)
+        outputs = layers.forward(tracked, inputs.index_select(0, rows))
+        (gradient,) = torch.autograd.grad(loss(outputs, residuals.index_select(0, rows)), tracked)
         optimiser.step(gradient / gradient.norm().clamp(min=1))
         average = average.lerp(parameters, max(0.02, 4 / (step + 5)))
     return best

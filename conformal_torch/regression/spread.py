@@ -10,6 +10,7 @@ RIDGE = 1e-11
 """The share of each variance that is added to it: above rounding error, and far below what a score could show."""
 
 _ROUNDING = 1e-14  # A spread this small, relative to the values, is rounding error.
+_FIXED_BIAS = 1e-4  # So is one this small, relative to the residuals: float32 leaves as much of a fixed offset.
 _EXACT_TARGET_SCALE = 1e-6  # For a target that is predicted without error, relative to its value.
 _SMALLEST_SCALE = 1e-140  # Its square, times the ridge, is still a normal float64.
 
@@ -35,6 +36,6 @@ def global_covariance(rows: FittingRows) -> Tensor:
 def _scales(rows: FittingRows, deviation: Tensor) -> tuple[Tensor, Tensor]:
     """Each target's scale, and whether its residuals are constant."""
     bias, size = rows.residuals.abs().amax(dim=0), rows.preds.abs().amax(dim=0)
-    constant = deviation <= _ROUNDING * (size + bias)
+    constant = deviation <= _ROUNDING * size + _FIXED_BIAS * bias
     stand_in = torch.maximum(bias, _EXACT_TARGET_SCALE * torch.where(size + bias > 0, size, 1.0))
     return torch.where(constant, stand_in, deviation).clamp(min=_SMALLEST_SCALE), constant

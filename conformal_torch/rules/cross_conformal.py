@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from conformal_torch.groups import Group, group_name
-from conformal_torch.inputs import Array, as_tensor, refuse_rows
+from conformal_torch.inputs import Array, as_device, as_tensor, refuse_rows
 from conformal_torch.level import conformal_rank, exact_alpha
 from conformal_torch.predictor import Predictor
 from conformal_torch.protocols import Score
@@ -107,9 +107,9 @@ class CrossConformalPredictor(Predictor, kind="cross_conformal_predictor"):
     def predict(
         self, preds: Array, *, alpha: float = 0.1, features: Array | None = None, groups: Array | None = None
     ) -> CrossRegions:
-        """Each row's region. `preds` is a list of the `K` models' outputs in fold order, or those as `[B, K, ...]`.
+        """Each row's region. `preds` is a list of the `K` models' outputs in fold order, or one array `[B, K, ...]`.
 
-        `features` is one array for all the models, or a list of `K`.
+        `features` is one array for all the models, or a list of `K` arrays.
         """
         outputs = self._outputs(preds, features)
         thresholds = self._thresholds(alpha, groups, len(outputs))
@@ -150,7 +150,7 @@ class CrossConformalPredictor(Predictor, kind="cross_conformal_predictor"):
 
     def to(self, device: torch.device | str) -> Self:
         for score in self._given_scores:
-            score.to(device)
+            score.to(as_device(device))
         return self
 
     def state(self) -> State:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,7 +28,7 @@ class FoldOutputs:
     def of(cls, scores: list[Score], preds: Array, features: Array | None) -> Self:
         """From the arguments of `predict`."""
         k = len(scores)
-        if _is_list_of_arrays(preds):
+        if isinstance(preds, list | tuple):  # Never rows: with as many rows as models, nothing would show the swap.
             by_fold = [as_tensor(each, "preds") for each in preds]
             found = f"is a list of {len(by_fold)} arrays of shapes {sorted({tuple(each.shape) for each in by_fold})}"
         else:
@@ -37,7 +36,9 @@ class FoldOutputs:
             by_fold = list(stacked.unbind(dim=1)) if stacked.ndim > 1 else []
             found = f"has shape {tuple(stacked.shape)}"
         if len(by_fold) != k or any(each.ndim == 0 or each.shape != by_fold[0].shape for each in by_fold):
-            raise ValueError(f"preds {found}, but must be a list of the {k} models' outputs, or [rows, {k}, ...]")
+            raise ValueError(
+                f"preds {found}, but must be a list of the {k} models' outputs, or one array [rows, {k}, ...]"
+            )
         features_by_fold: list[Tensor | None] = [None] * k
         if features is not None and _is_list_of_arrays(features):
             features_by_fold = [as_tensor(each, "features").clone() for each in features]
@@ -143,8 +144,9 @@ class CrossRegions(Region):
                 if needed == 0 or len(rows) == 0:
                     continue
                 features = self._outputs.features[0]
-                width = self._outputs.preds[0][0].numel() + (0 if features is None else features[0].numel())
-                for chunk in rows.split(max(1, _VALUES_PER_CHUNK // (width * sum(map(len, by_fold))))):
+                m, d = self._outputs.preds[0][0].numel(), 0 if features is None else features[0].numel()
+                per_row = (m + d) * sum(map(len, by_fold)) + m * m * needed  # An ellipsoid has an m × m factor.
+                for chunk in rows.split(max(1, _VALUES_PER_CHUNK // per_row)):
                     ends = self._voted_box(chunk, by_fold, needed)
                     lower[chunk], upper[chunk] = (end.to(lower.dtype) for end in ends)
             self._box = lower, upper
@@ -182,4 +184,4 @@ def _votes_needed(by_fold: list[Tensor], alpha: Fraction) -> int:
 
 
 def _is_list_of_arrays(values: Array) -> bool:
-    return isinstance(values, list | tuple) and all(isinstance(each, Tensor | np.ndarray) for each in values)
+    return isinstance(values, list | tuple) and all(getattr(each, "ndim", 0) for each in values)

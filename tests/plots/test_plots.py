@@ -93,6 +93,8 @@ def test_a_truth_that_is_no_member_gets_its_own_column(ax):
 
 def test_the_title_says_when_a_set_is_cut_or_empty(ax):
     assert plots.label_sets(label_sets(), limit=1, ax=ax).get_title() == "1 best of 2 label sets"
+    title = plots.label_sets(label_sets(), target=[1, 0, 0], limit=1, ax=ax).get_title()
+    assert title == "1 best of 2 label sets; the truth is among the rest"
     empty = ct.InteractionScore(mu=np.zeros((2, 2))).region([[0, 0]], 0.1)
     assert plots.label_sets(empty, ax=ax).get_title() == "No label set is plausible"
 
@@ -119,6 +121,12 @@ def test_empty_and_unbounded_regions_are_counted_and_misses_marked(ax, targets):
     plots.regions(region, region.center, ax=ax)
     assert len(ax.patches) == 1 and legend(ax) == ["2 empty or unbounded, not drawn", "True value", "Missed"]
     assert len(ax.lines[-1].get_xydata()) == 1
+
+
+def test_a_missing_target_is_neither_a_hit_nor_a_miss(ax):
+    score = ct.CopulaScore(drop_missing=True).fit(preds=np.zeros((2, 2)), target=[[1, 2], [2, 1]])
+    plots.regions(score.region(np.zeros((2, 2)), 0.5), [[0, 1], [0, math.nan]], color=np.ones(3) / 2, ax=ax)
+    assert len(ax.patches) == 2 and legend(ax) == ["True value"] and ax.lines[-1].get_xydata().tolist() == [[0, 1]]
 
 
 @pytest.mark.parametrize(
@@ -148,6 +156,9 @@ def test_bad_input_names_its_cause(ax):
         "there are 2 rows": lambda: plots.label_sets(label_sets(), 2, ax=ax),
         "label_names has 1": lambda: plots.combinations([[1, 0]], label_names=["a"], ax=ax),
         "has no mu": lambda: plots.penalty_matrix(ct.InteractionScore(), ax=ax),
+        "got Ellipsoids": lambda: plots.label_sets(ellipsoids(), ax=ax),
+        "predict returns": lambda: plots.regions(np.ones((3, 2)), ax=ax),
+        "n_calibration must be": lambda: plots.coverage_by_level([0.5], n_calibration={"a": 9}, ax=ax),
         "dims must be": lambda: plots.regions(ellipsoids(), dims=(0, 3), ax=ax),
         "use plots.label_sets": lambda: plots.regions(label_sets(), ax=ax),
     }

@@ -4,7 +4,7 @@ import torch
 from scipy.stats import kendalltau, rankdata
 
 import conformal_torch as ct
-from conformal_torch.regression.copula_comparison import UnguaranteedCopula
+from conformal_torch import UnguaranteedCopula
 from tests.regression.noisy_rows import noisy_rows, predicted
 
 

@@ -65,6 +65,14 @@ def test_the_targets_units_change_no_score(covariance):
     torch.testing.assert_close(scores(degenerate_rows("scales", 300, 0)), scores(noisy_rows(300)), rtol=1e-4, atol=0)
 
 
+def test_a_fixed_offset_in_one_target_leaves_the_others_narrow():
+    preds, noise = torch.randn(2, 600, 2, generator=torch.Generator().manual_seed(0))
+    target = preds + torch.stack([noise[:, 0], torch.full((600,), 0.3)], dim=1)  # float32 rounds the offset unevenly.
+    score = ct.EllipsoidScore().fit(preds=preds[:300], target=target[:300])
+    lower, upper = ct.ConformalPredictor(score).calibrate(preds[300:], target[300:]).predict(preds[:1]).bounds()
+    assert (upper - lower).max() < 5
+
+
 def test_a_model_without_error_gets_tiny_regions_that_hold_its_targets():
     rows = noisy_rows(60)
     rows["target"] = rows["preds"]

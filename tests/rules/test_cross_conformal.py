@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -44,9 +45,16 @@ def test_models_that_agree_give_split_conformal_prediction_in_each_group():
     assert not region.size().exact.any() and region.size().standard_error.isposinf().all()
 
 
+@pytest.mark.parametrize("form", [np.array, pd.Series, list])
+def test_a_list_holds_models_also_when_there_are_as_many_rows(form):
+    preds, target, folds, new = example(new_rows=4)
+    predictor = ct.CrossConformalPredictor(AbsoluteError()).calibrate(preds, target, folds=folds)
+    torch.testing.assert_close(predictor.predict(list(map(form, new.T))).bounds(), predictor.predict(new).bounds())
+
+
 def test_models_that_disagree_too_much_give_an_empty_region():
     predictor = ct.CrossConformalPredictor(AbsoluteError()).calibrate_scores(np.ones(20), folds=np.arange(20) % 2)
-    size = predictor.predict([[0, 10]], alpha=0.6).size()
+    size = predictor.predict([[0], [10]], alpha=0.6).size()
     assert size.log_size.tolist() == [-math.inf] and size.exact.all()
 
 
