@@ -85,7 +85,7 @@ def _persistent_buffers(model: nn.Module) -> Iterator[Tensor]:
 
 
 def _digest(tensor: Tensor) -> str:
-    """Sums of blocks notice any edit, a sample notices reordering, and neither copies the tensor off its device."""
+    """Sums of blocks notice edits, a sample notices most reordering, and neither copies the tensor off its device."""
     bits = _bits(tensor)
     whole = len(bits) - len(bits) % _BLOCK
     # Integer sums wrap around exactly, in any order, so every device agrees.

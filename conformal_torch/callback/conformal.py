@@ -1,7 +1,6 @@
 """The callback itself: its arguments, and which of Lightning's hooks does what."""
 
 from collections.abc import MutableMapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from conformal_torch.callback.fitting import Fit, Fitter
 from conformal_torch.callback.handover import Handover
 from conformal_torch.callback.keeper import Keeper
 from conformal_torch.callback.passes import HeldOutPass, ValidationPass
-from conformal_torch.callback.ranks import Ranks, include_empty_ranks
+from conformal_torch.callback.ranks import Ranks, include_empty_ranks, shards_weights
 from conformal_torch.callback.roles import Roles, resolve_roles, same_rows
 from conformal_torch.callback.rows import read_step
 from conformal_torch.callback.settings import Settings, checked_alphas, checked_rule
@@ -75,8 +74,6 @@ class ConformalCallback(Callback):
         fit_rows: int = 100_000,
     ) -> None:
         super().__init__()
-        if plots and find_spec("matplotlib") is None:
-            raise ValueError("plots=True needs matplotlib: pip install matplotlib")
         rule = checked_rule(score)
         self._settings = Settings(
             rule=rule,
@@ -113,12 +110,13 @@ class ConformalCallback(Callback):
         fit_loader: Any = None,
         ckpt_path: str | Path | None = "best",
     ) -> Predictor:
-        """Loads a checkpoint into `model`, calibrates it on all of a DataLoader of untouched rows, and writes `path`.
+        """Loads a checkpoint into `model`, calibrates it on a DataLoader of untouched rows, and writes `path`.
 
         `fit_loader` is a DataLoader of other held-out rows, to fit the score on first; the rows that chose the
-        checkpoint will do. With `ckpt_path=None` the model's present weights are calibrated.
+        checkpoint will do. Without it, `LearnedInteractionScore` takes half of the untouched rows for that. With
+        `ckpt_path=None` the model's present weights are calibrated.
         """
-        if not any(callback is self for callback in getattr(trainer, "callbacks", ())):
+        if not any(callback is self for callback in _all_in(trainer)):
             raise ValueError("this callback is not one of the Trainer's: pass it in Trainer(callbacks=[...])")
         if fit_loader is not None and same_rows(fit_loader, calibration_loader):
             raise ValueError("fit_loader and calibration_loader must have different rows")
@@ -145,7 +143,7 @@ class ConformalCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._collect()
-        siblings = [each for each in getattr(trainer, "callbacks", ()) if isinstance(each, ConformalCallback)]
+        siblings = _all_in(trainer)
         paths = [each._keeper.path.resolve() for each in siblings if each._keeper.path is not None]
         if len(set(paths)) < len(paths):
             raise ValueError("two ConformalCallbacks have the same path, and would overwrite each other's calibration")
@@ -172,9 +170,13 @@ class ConformalCallback(Callback):
         if not trainer.enable_validation:
             warn("this training has no validation, so ConformalCallback will not calibrate until trainer.validate")
 
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero and not shards_weights(trainer):
+            self._keeper.warn_if_outdated(pl_module)
+
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            earlier = Fit.of(self._keeper.current)
+            earlier = Fit.of(self._keeper.current, self._settings.rule)
             self._validation = ValidationPass(trainer, self._settings, self._roles(trainer), self._fitter, earlier)
 
     def on_validation_batch_end(
@@ -192,9 +194,10 @@ class ConformalCallback(Callback):
             read_step(outputs, "validation_step", torch.arange)  # The sanity check finds a wrong result early.
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _start_passes(trainer)
         finished, self._validation = self._validation, None
         if finished is not None and (result := finished.finish()) is not None:
-            self._keeper.keep(result[0], finished.ranks)
+            self._keeper.keep(result[0], finished.ranks, write=not getattr(trainer, "fast_dev_run", False))
             self._report(trainer, result[1])
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -213,6 +216,7 @@ class ConformalCallback(Callback):
             self._test.add(outputs, batch, dataloader_idx)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _start_passes(trainer)
         finished, self._test = self._test, None
         by_loader = [] if finished is None else finished.finish()
         for loader, evaluations in enumerate(by_loader):
@@ -262,7 +266,7 @@ class ConformalCallback(Callback):
         # All ranks hold the same values. Their maximum is exactly that; their mean need not be.
         trainer.lightning_module.log_dict(values, reduce_fx="max", sync_dist=True, add_dataloader_idx=False)
         if self._plots and evaluations and trainer.is_global_zero:
-            from conformal_torch.callback.figures import log_figures  # matplotlib is optional.
+            from conformal_torch.callback.figures import log_figures  # matplotlib is slow to import.
 
             prefix = f"{self._name}/test_" if trainer.testing else f"{self._name}/"
             log_figures(trainer, evaluations[0], lambda plot: f"{prefix}{plot}{ending}")
@@ -271,3 +275,14 @@ class ConformalCallback(Callback):
         if (handed := self._handover.news()) is not None:
             self._name = handed["name"]
             self._keeper.load_whole_state(handed["calibrations"])
+
+
+def _all_in(trainer: Trainer) -> list[ConformalCallback]:
+    return [each for each in getattr(trainer, "callbacks", ()) if isinstance(each, ConformalCallback)]
+
+
+def _start_passes(trainer: Trainer) -> None:
+    """On a rank that had no batch: the others started all callbacks' passes before they finish the first."""
+    for callback in _all_in(trainer):
+        if (running := callback._validation or callback._test) is not None:
+            running.start_once()

@@ -13,13 +13,12 @@ from pytorch_lightning.utilities.seed import isolate_rng
 from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
-from conformal_torch.callback.guest import undisturbed
-from conformal_torch.callback.ranks import Ranks
+from conformal_torch.callback.guest import generators_restored, undisturbed
+from conformal_torch.callback.ranks import Ranks, shards_weights
 from conformal_torch.callback.rows import Rows, read_step
 from conformal_torch.callback.shards import UnreadableError, own_batches
 
 T = TypeVar("T")
-_SHARDING_STRATEGIES = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
 
 
 @dataclass(frozen=True)
@@ -30,12 +29,15 @@ class TargetPlace:
     row_shape: tuple[int, ...]
 
     @staticmethod
-    def find(batch: Any, target: Tensor) -> "TargetPlace | None":
-        """The one tensor in `batch` that equals the `target` which the step made of it; None if there is no such."""
+    def find(batch: Any, outputs: Any) -> "TargetPlace | None":
+        """The one tensor in `batch` that equals the target in its step's `outputs`; None if there is no such."""
+        target = outputs.get("target") if isinstance(outputs, Mapping) else None
+        if not isinstance(target, Tensor) or not target.ndim:
+            return None
         paths = [
             path
             for path, leaf in _leaves(batch, ())
-            if leaf.shape == target.shape and torch.equal(leaf.to_dense().cpu().double(), target.cpu().double())
+            if leaf.shape == target.shape and torch.equal(*(each.to_dense().cpu().double() for each in (leaf, target)))
         ]
         return TargetPlace(paths[0], tuple(target.shape[1:])) if len(paths) == 1 and len(target) else None
 
@@ -61,7 +63,7 @@ class ExtraRows:
 
     def outputs(self) -> Rows:
         """What `validation_step` returns for these rows with the current weights, on the CPU."""
-        parts = self._gather(lambda: Rows.join(rows) if (rows := list(self._steps(whole=False))) else None)
+        parts = self._gather(lambda loader: Rows.join(rows) if (rows := [*self._steps(loader, whole=False)]) else None)
         return Rows.join(_without_copies(parts, lambda part: part.target)).distinct()
 
     def labels(self, place: TargetPlace | None, *, sparse: bool) -> Tensor:
@@ -70,19 +72,21 @@ class ExtraRows:
         def compact(target: Tensor) -> Tensor:
             return target.to_sparse() if sparse else target.to_dense()
 
-        def own_labels() -> Tensor | None:
-            targets = None if place is None else self._targets_at(place, compact)
+        def own_labels(loader: Any) -> Tensor | None:
+            targets = None if place is None else self._targets_at(loader, place, compact)
             if targets is None:
-                targets = [compact(rows.target) for rows in self._steps(whole=True)]
+                targets = [compact(rows.target) for rows in self._steps(loader, whole=True)]
             return torch.cat(targets) if targets else None
 
         return torch.cat(_without_copies(self._gather(own_labels), lambda part: part))
 
-    def _gather(self, read: Callable[[], T | None]) -> list[T]:
+    def _gather(self, read: Callable[[Any], T | None]) -> list[T]:
         def guarded() -> T | None:
             try:
                 with isolate_rng(), undisturbed(self.trainer.lightning_module):
-                    return read()
+                    loader = self._training_loader() if self.loader is None else self.loader
+                    with generators_restored(loader, self.trainer.lightning_module):
+                        return read(loader)
             except UnreadableError:
                 raise
             except Exception as error:  # The user's own code, on batches that it was not written for.
@@ -93,17 +97,17 @@ class ExtraRows:
             raise UnreadableError("it has no rows")
         return parts
 
-    def _targets_at(self, place: TargetPlace, compact: Callable[[Tensor], Tensor]) -> list[Tensor] | None:
+    def _targets_at(self, loader: Any, place: TargetPlace, compact: Callable[[Tensor], Tensor]) -> list[Tensor] | None:
         targets = []
-        for batch in self._batches(whole=True):
+        for batch, counted in self._batches(loader, whole=True):
             if (target := place.read(batch)) is None:
                 return None
-            targets.append(compact(target.cpu()))
+            targets.append(compact(target.cpu().index_select(0, torch.arange(len(target))[counted])))
         return targets
 
-    def _steps(self, *, whole: bool) -> Iterator[Rows]:
+    def _steps(self, loader: Any, *, whole: bool) -> Iterator[Rows]:
         trainer, module = self.trainer, self.trainer.lightning_module
-        if _SHARDING_STRATEGIES & {kind.__name__ for kind in type(trainer.strategy).__mro__}:
+        if shards_weights(trainer):
             raise UnreadableError(f"{type(trainer.strategy).__name__} runs the model only in its own loops")
         takes_batch_idx = is_param_in_hook_signature(module.validation_step, "batch_idx", min_args=2)
         loader_idx = [] if self.dataloader_idx is None else [self.dataloader_idx]
@@ -112,7 +116,7 @@ class ExtraRows:
         def positions(count: int) -> Tensor:
             return torch.arange(numbered, numbered + count) * self.ranks.count + self.ranks.rank
 
-        for batch_idx, batch in enumerate(self._batches(whole=whole)):
+        for batch_idx, (batch, counted) in enumerate(self._batches(loader, whole=whole)):
             batch = trainer.precision_plugin.convert_input(batch)
             batch = module._on_before_batch_transfer(batch, dataloader_idx=self.dataloader_idx or 0)
             batch = trainer.strategy.batch_to_device(batch, dataloader_idx=self.dataloader_idx or 0)
@@ -120,12 +124,11 @@ class ExtraRows:
                 outputs = module.validation_step(batch, *([batch_idx] if takes_batch_idx else []), *loader_idx)
             rows = read_step(outputs, "validation_step", positions)
             numbered += len(rows)
-            yield rows.take(torch.arange(len(rows)))
+            yield rows.take(torch.arange(len(rows))[counted])
 
-    def _batches(self, *, whole: bool) -> Iterator[Any]:
+    def _batches(self, loader: Any, *, whole: bool) -> Iterator[tuple[Any, slice]]:
         # Where Lightning shards loaders, it too takes them to be the same on all ranks.
         same = self.trainer._accelerator_connector.use_distributed_sampler
-        loader = self._training_loader() if self.loader is None else self.loader
         return own_batches(loader, self.ranks, same_on_all_ranks=same, max_rows=self.max_rows, whole=whole)
 
     def _training_loader(self) -> Any:

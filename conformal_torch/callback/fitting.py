@@ -11,7 +11,7 @@ from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 
 from conformal_torch.callback.extra_rows import ExtraRows, TargetPlace
-from conformal_torch.callback.packing import pack, unpack
+from conformal_torch.callback.packing import SETTINGS_KEY, pack, settings_differ, settings_digest, unpack
 from conformal_torch.callback.ranks import Ranks
 from conformal_torch.callback.roles import TRAINING_LOADER, LoaderName
 from conformal_torch.callback.rows import Rows
@@ -34,14 +34,17 @@ class Fit:
     source: Source
 
     @staticmethod
-    def of(predictor: Predictor | None) -> "Fit | None":
-        """The fit behind an earlier calibration."""
-        return None if predictor is None else Fit(predictor.score, predictor.metadata.get(_SOURCE_KEY, "given"))
+    def of(predictor: Predictor | None, rule: Predictor) -> "Fit | None":
+        """The fit behind an earlier calibration, unless that is a checkpoint's with other settings than `rule`."""
+        if predictor is None or settings_differ(predictor, rule):
+            return None
+        return Fit(predictor.score, predictor.metadata.get(_SOURCE_KEY, "given"))
 
     def predictor(self, rule: Predictor) -> Predictor:
         """A new predictor of the same kind as `rule`, so that calibrating it changes no earlier one."""
         predictor = copy.copy(rule)
-        predictor.score, predictor.metadata = self.score, {**rule.metadata, _SOURCE_KEY: self.source}
+        predictor.score = self.score
+        predictor.metadata = {**rule.metadata, _SOURCE_KEY: self.source, SETTINGS_KEY: settings_digest(rule.score)}
         return predictor
 
 
@@ -81,7 +84,7 @@ class Fitter:
 
     def on_rows(self, rows: Rows, extra: ExtraRows, place: TargetPlace | None) -> Score:
         """The score, fitted on the gathered `rows`."""
-        rows = rows.to(extra.trainer.lightning_module.device) if torch.cuda.is_available() else rows
+        rows = rows.to(extra.ranks.device)
         arguments = {"preds": rows.preds, "target": rows.target, "features": rows.features}
         if self._takes_train_target():
             if self._train_target is None:
@@ -124,7 +127,10 @@ class Fitter:
                 try:
                     score.fit(**{name: None if value is None else value.clone() for name, value in arguments.items()})
                 except ValueError as error:
-                    error.add_note(f"ConformalCallback was fitting the score on {len(arguments['target'])} rows")
+                    error.add_note(
+                        f"ConformalCallback was fitting the score on {len(arguments['target'])} rows, which fit_loader "
+                        'chooses. It takes "preds", "target" and "features" from the dict that validation_step returns'
+                    )
                     raise
 
         def fit_and_pack() -> dict[str, Any] | None:

@@ -1,15 +1,22 @@
 """Runs extra validation steps and leaves no trace of them."""
 
+import random
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from types import MethodType, ModuleType
 from typing import Any, TypeGuard
 
+import numpy as np
+import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 
 _NESTING = 3
 _LARGEST_COPIED = 1 << 20
+_SEARCH_DEPTH = 10
+_LARGEST_SEARCHED = 128
 
 
 @contextmanager
@@ -32,6 +39,42 @@ def undisturbed(module: LightningModule) -> Iterator[None]:
         for container, contents in saved:
             container.clear()
             (container.update if isinstance(container, dict | set) else container.extend)(contents)
+
+
+@contextmanager
+def generators_restored(*owners: Any) -> Iterator[None]:
+    """Afterwards rewinds the random generators among the attributes of `owners`, such as an augmentation's own."""
+    saved: list[tuple[Any, Any]] = []
+    for value in _reachable(owners):
+        if type(value) in (torch.Generator, np.random.RandomState):  # `isinstance` would wake proxies.
+            saved.append((value.set_state, value.get_state()))
+        elif type(value) is np.random.Generator:
+            saved.append((partial(setattr, value.bit_generator, "state"), value.bit_generator.state))
+        elif type(value) is random.Random:
+            saved.append((value.setstate, value.getstate()))
+    try:
+        yield
+    finally:
+        for restore, state in saved:
+            restore(state)
+
+
+def _reachable(owners: tuple[Any, ...]) -> list[Any]:
+    found, level = {id(owner): owner for owner in owners}, list(owners)
+    for _ in range(_SEARCH_DEPTH):
+        new = {id(part): part for value in level for part in _parts(value) if id(part) not in found}
+        found |= new
+        level = list(new.values())
+    return list(found.values())
+
+
+def _parts(value: Any) -> list[Any]:
+    if type(value) in (dict, list, tuple):  # A long one holds the data.
+        return [] if len(value) > _LARGEST_SEARCHED else list(value.values() if type(value) is dict else value)
+    if type(value) is MethodType:
+        return [value.__self__]
+    has_attributes = type(value).__dictoffset__ and not issubclass(type(value), type | ModuleType)
+    return list(vars(value).values()) if has_attributes else []
 
 
 def _remember(value: Any, saved: list[tuple[Any, Any]], depth: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from conformal_torch import storage
-from conformal_torch.callback.packing import pack, unpack
+from conformal_torch.callback.packing import pack, settings_differ, unpack
 from conformal_torch.callback.ranks import Ranks
 from conformal_torch.errors import StaleCalibrationError, warn
 from conformal_torch.predictor import Predictor
@@ -27,10 +27,10 @@ class Keeper:
         # Loading a checkpoint replaces `current`, which must not undo a recalibration of that very checkpoint.
         self._last_made: Predictor | None = None
 
-    def keep(self, predictor: Predictor, ranks: Ranks) -> None:
-        """Adopts a new calibration, and writes it to the file. Every rank must call it."""
+    def keep(self, predictor: Predictor, ranks: Ranks, *, write: bool) -> None:
+        """Adopts a new calibration, and may write it to the file. Every rank must call it."""
         self.current = self._last_made = predictor
-        if (path := self.path) is not None:
+        if write and (path := self.path) is not None:
 
             def save() -> None:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,8 +60,22 @@ class Keeper:
                 f"the calibration was made with other weights: {problem(chosen)}. {_RECALIBRATE}, or give up the "
                 "guarantee with ConformalCallback(allow_stale=True)"
             )
+        if settings_differ(chosen, self._rule):
+            warn(
+                "the stored calibration is used as it is, although its score has other settings than the callback's: "
+                "to use the callback's, call trainer.validate first"
+            )
         self.current = chosen
         return chosen
+
+    def warn_if_outdated(self, model: nn.Module) -> None:
+        """For the end of a training: nothing else checks the weights when the predictor is used by hand."""
+        recorded = None if self.current is None else self.current.fingerprint
+        if recorded is not None and difference(recorded, fingerprint(model)):
+            warn(
+                "the weights changed after the last validation, so ConformalCallback's predictor does not belong to "
+                "the model in memory: call its recalibrate, or trainer.validate(model, calibration_loader)"
+            )
 
     def state(self) -> dict[str, Any]:
         """The current calibration, for a checkpoint."""

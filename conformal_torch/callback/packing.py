@@ -4,9 +4,13 @@ import json
 from functools import reduce
 from typing import Any
 
+from conformal_torch.metrics.keys import text_key
+from conformal_torch.predictor import Predictor
+from conformal_torch.protocols import Score
 from conformal_torch.state import Encoded, Storable, decode, encode
 
 _FORMAT_VERSION = 1
+SETTINGS_KEY = "score_settings"
 
 
 def pack(value: Storable) -> dict[str, Any]:
@@ -34,3 +38,17 @@ def unpack(packed: dict[str, Any], live: Any) -> Any:
             )
         functions[place] = function
     return decode(Encoded(json.loads(packed["tree"]), packed["tensors"], functions))
+
+
+def settings_digest(score: Score) -> str | None:
+    """Of an unfitted score, whose state is its settings alone; None for any other, or if it cannot be stored."""
+    try:
+        return None if score.is_fitted else str(text_key(json.dumps(encode(score).tree)))
+    except ValueError:
+        return None
+
+
+def settings_differ(stored: Predictor, rule: Predictor) -> bool:
+    """Whether `stored` is known to come from a score that was created with other arguments than that of `rule`."""
+    digests = {stored.metadata.get(SETTINGS_KEY), settings_digest(rule.score)}
+    return len(digests) > 1 and None not in digests

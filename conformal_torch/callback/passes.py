@@ -1,7 +1,7 @@
 """One validation pass, which fits and calibrates, and one test pass, which only measures.
 
-Each does its first collective call at its first batch, after any swap to averaged weights. A rank without batches
-makes the same calls at the end, so all ranks make them once and in one order.
+Each starts, with collective calls, at the first batch of any loader, which is after any swap to averaged weights. On
+a rank without batches all callbacks' passes start before any finishes, so every rank makes the calls in one order.
 """
 
 from collections.abc import Callable, Iterable
@@ -38,33 +38,29 @@ class _Pass:
         self._tallies: dict[int, Tally] = {}
         self._waiting: dict[int, list[Rows]] = {at: [] for at in self._readers}
         self._started = False
-        self._device = torch.device("cpu")
+        self._device = self.ranks.device
 
     def add(self, outputs: Any, batch: Any, loader: int) -> None:
         """Takes the result of one step."""
-        if loader not in self._readers:
-            return
-        rows = self._in_batch(loader, lambda: self._readers[loader].read(outputs))
-        if not self._started:
-            self._device = self._device if rows is None else rows.preds.device
-            self._start_once(batch, rows)
+        rows = self._in_batch(loader, lambda: self._readers[loader].read(outputs)) if loader in self._readers else None
+        self.start_once(batch, outputs)
+        if rows is not None and self._readers[loader].batches == 1:
+            _warn_of_rounded_targets(self._trainer, rows)
         if rows is not None and self._tallies:
             self._in_batch(loader, lambda: self._tallies[loader].add(rows))
         elif rows is not None and len(rows):
             self._waiting[loader].append(rows.take(torch.arange(len(rows))))
 
-    def _start(self, batch: Any, rows: Rows | None) -> None:
-        raise NotImplementedError
-
-    def _start_once(self, batch: Any = None, rows: Rows | None = None) -> None:
+    def start_once(self, batch: Any = None, outputs: Any = None) -> None:
+        """Every rank must call it before `finish`."""
         if not self._started:
             self._started = True
-            if rows is not None:
-                _warn_of_rounded_targets(self._trainer, rows)
-            self._start(batch, rows)
+            self._start(batch, outputs)
+
+    def _start(self, batch: Any, outputs: Any) -> None:
+        raise NotImplementedError
 
     def _end_reading(self) -> None:
-        self._start_once()
         for reader in self._readers.values():
             reader.check_order()
 
@@ -125,10 +121,10 @@ class ValidationPass(_Pass):
         evaluations = self._evaluate(measured, rows, predictor, own_rows=roles.evaluation is None)
         return predictor.to("cpu"), evaluations
 
-    def _start(self, batch: Any, rows: Rows | None) -> None:
+    def _start(self, batch: Any, outputs: Any) -> None:
         module = self._trainer.lightning_module
-        self._weights = self.ranks.first(lambda: None if rows is None else fingerprint(module))
-        self._place = self.ranks.first(lambda: None if rows is None else TargetPlace.find(batch, rows.target))
+        self._weights = self.ranks.first(lambda: None if batch is outputs is None else fingerprint(module))
+        self._place = self.ranks.first(lambda: TargetPlace.find(batch, outputs))
         if self._roles.fit is None and self._weights is not None:
             self._adopt(self._fitter.before_pass(self._extra, self._place, self._earlier))
 
@@ -141,7 +137,7 @@ class ValidationPass(_Pass):
                 self._open_tally(roles.evaluation, predictor, measured=True)
 
     def _fit_on_waiting_rows(self) -> Fit | None:
-        if self._weights is None:
+        if not self.ranks.gather(lambda: any(self._waiting.values()) or None):
             return None
         own = self._take_fitting_half() if self._roles.fit is None else self._waiting.pop(self._roles.fit)
         parts = self.ranks.gather(lambda: Rows.join(own) if own else None)
@@ -196,7 +192,7 @@ class HeldOutPass(_Pass):
         self._predictor.to("cpu")
         return evaluations
 
-    def _start(self, batch: Any, rows: Rows | None) -> None:
+    def _start(self, batch: Any, outputs: Any) -> None:
         self._predictor = self._choose(self.ranks)
         for loader in self._readers:
             self._open_tally(loader, self._predictor, measured=True)
@@ -206,6 +202,6 @@ def _warn_of_rounded_targets(trainer: Trainer, rows: Rows) -> None:
     low_precision = str(trainer.precision).endswith("16-true") or rows.target.dtype in (torch.bfloat16, torch.float16)
     if low_precision and rows.target.is_floating_point() and not ((rows.target == 0) | (rows.target == 1)).all():
         warn(
-            f"the targets were rounded to 16 bits (precision={trainer.precision!r} turns 1001.7 into 1000 if it is "
-            "bf16-true), so the guarantee is about the rounded targets: use mixed precision, or calibrate in float32"
+            "the targets were rounded to 16 bits (bfloat16 turns 1001.7 into 1000), so the guarantee is about the "
+            "rounded targets: keep them in float32, as precision='bf16-mixed' does"
         )

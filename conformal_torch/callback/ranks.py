@@ -9,6 +9,7 @@ from pytorch_lightning import LightningModule, Trainer
 
 T = TypeVar("T")
 _SKIP_WITHOUT_LOADERS = property(lambda loop: not loop.max_batches)
+_SHARDING_STRATEGIES = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
 
 
 class Ranks:
@@ -16,6 +17,8 @@ class Ranks:
 
     def __init__(self, trainer: Trainer) -> None:
         self.rank, self.count = trainer.global_rank, trainer.world_size
+        root = trainer.strategy.root_device
+        self.device = root if root.type == "cuda" else torch.device("cpu")  # Scores are float64, which MPS lacks.
         self._connected = dist.is_available() and dist.is_initialized() and dist.get_world_size() == self.count
         self._error: Exception | None = None
         if self.count > 1 and not self._connected:
@@ -65,6 +68,11 @@ def _portable(error: Exception, rank: int) -> Exception:
         return type(error)(message)
     kind = next((kind for kind in (ValueError, OSError) if isinstance(error, kind)), RuntimeError)
     return kind(message)
+
+
+def shards_weights(trainer: Trainer) -> bool:
+    """Whether no rank holds the whole model. By name, because each Lightning package has its own classes."""
+    return any(kind.__name__ in _SHARDING_STRATEGIES for kind in type(trainer.strategy).__mro__)
 
 
 def include_empty_ranks(trainer: Trainer, module: LightningModule) -> list[tuple[Any, type]]:

@@ -55,8 +55,8 @@ class LoaderReader:
             return f"the pass ended after {self.batches} of {len(self._loader)} batches, as a resumed one may"
         if self._sampler is not None and self._sampler.drop_last and (dropped := self._length % self._ranks.count):
             return f"the DistributedSampler's drop_last=True left out the last {dropped} rows"
-        if indexed and self._loader.drop_last:
-            dropped = len(self._loader.sampler) % self._loader.batch_size
+        if indexed and type(batches := self._loader.batch_sampler) is BatchSampler and batches.drop_last:
+            dropped = len(batches.sampler) % batches.batch_size  # type: ignore[arg-type]
             return f"drop_last=True left out the last {dropped} rows" if dropped else None
         return None
 
@@ -76,7 +76,8 @@ class LoaderReader:
         sampler = self._sampler
         if sampler is None or not self.batches:
             return None
-        if self._numbered > len(sampler):
+        whole = self.batches == len(self._loader) and not self._loader.batch_sampler.drop_last
+        if self._numbered > len(sampler) or (whole and 0 < self._numbered < len(sampler)):
             raise ValueError(
                 f"{self._step} returned {self._numbered} rows for {len(sampler)} items of the data set, so padding "
                 f"cannot be told by position: {_ADD_INDEX.format(step=self._step)}"

@@ -6,7 +6,7 @@ Iterating the original would advance its generator and restart its persistent wo
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 import torch
@@ -14,16 +14,20 @@ from torch.utils import data
 
 from conformal_torch.callback.ranks import Ranks
 
+_ALL = slice(None)
+
 
 class UnreadableError(ValueError):
     """The rows of a loader cannot be had without disturbing the training, or at all."""
 
 
-def own_batches(loader: Any, ranks: Ranks, *, same_on_all_ranks: bool, max_rows: int, whole: bool) -> Iterator[Any]:
-    """This rank's share of the loader's rows: unshuffled, unpadded, and with the last batch kept.
+def own_batches(
+    loader: Any, ranks: Ranks, *, same_on_all_ranks: bool, max_rows: int, whole: bool
+) -> Iterator[tuple[Any, slice]]:
+    """This rank's share of the loader's rows, unshuffled and to the last batch: each batch, and which rows count.
 
-    At most about `max_rows` rows in all, evenly spaced, unless `whole` and the loader has a length. It consumes the
-    global random state, so the caller must restore that.
+    At most about `max_rows` rows in all, evenly spaced, unless `whole` and the loader has a length. It consumes
+    random state, so the caller must restore that.
     """
     if not isinstance(loader, data.DataLoader):
         raise UnreadableError(f"it is a {type(loader).__name__}, not one DataLoader")
@@ -33,7 +37,7 @@ def own_batches(loader: Any, ranks: Ranks, *, same_on_all_ranks: bool, max_rows:
             raise UnreadableError("its data set can be read only once")
         stream = _like(loader, copy.copy(dataset), batch_size=loader.batch_size)
         batches = math.ceil(max_rows / ranks.count / (loader.batch_size or 1))
-        return islice(stream, None if whole and hasattr(dataset, "__len__") else batches)
+        return zip(islice(stream, None if whole and hasattr(dataset, "__len__") else batches), repeat(_ALL))
 
     sampler = getattr(loader.batch_sampler, "sampler", None) if loader.batch_size else None
     if isinstance(sampler, data.DistributedSampler):
@@ -47,9 +51,13 @@ def own_batches(loader: Any, ranks: Ranks, *, same_on_all_ranks: bool, max_rows:
         items, batch_size = _items_of(sampler, dataset), loader.batch_size
     if not whole:
         items = items[:: max(1, math.ceil(len(items) / max_rows))]
-    if same_on_all_ranks:
-        items = items[ranks.rank :: ranks.count]
-    return iter(_like(loader, dataset, batch_size=batch_size, sampler=items))
+    own = items[ranks.rank :: ranks.count] if same_on_all_ranks else items
+    counted_of_last = _ALL
+    if same_on_all_ranks and len(own) * ranks.count < len(items):
+        # Padded as in the Trainer's own loops, or a step that calls `all_gather` would hang.
+        own, counted_of_last = [*own, items[0]], slice(-1 if batch_size else 0)
+    share = _like(loader, dataset, batch_size=batch_size, sampler=own)
+    return ((batch, counted_of_last if number == len(share) else _ALL) for number, batch in enumerate(share, 1))
 
 
 def _items_of(sampler: Any, dataset: Any) -> Sequence[int]:

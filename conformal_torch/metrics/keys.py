@@ -19,7 +19,9 @@ def row_keys(index: Array, rows: int) -> Tensor:
     if isinstance(index, Tensor) and not index.is_floating_point():
         return index.to("cpu", torch.int64, copy=True)
     names = index.tolist() if hasattr(index, "tolist") else index
-    return torch.tensor([_key(name) for name in names], dtype=torch.int64)
+    return torch.tensor(
+        [_key(name.tolist() if isinstance(name, Tensor) else name) for name in names], dtype=torch.int64
+    )
 
 
 def text_key(text: str) -> int:

@@ -92,6 +92,36 @@ def validation(rows, returns=(), score=plain_score, alpha=0.1, **more_options):
     return scenario
 
 
+def two_callbacks_and_empty_ranks(options):
+    model = Model(returns=["index"])
+    model.allow_zero_length_dataloader_with_multiple_devices = True
+    callbacks = [ConformalCallback(plain_score(), calibration_loader=at) for at in (0, 1)]
+    run, result = trainer(*callbacks, use_distributed_sampler=False, **options), {}
+    for name, other in (("no batch at all", own_subset()), ("none in the first loader", loader(ROWS))):
+        result[name] = run.validate(model, [own_subset(), other], verbose=False)[0]
+    return result | {"test": run.test(model, own_subset(), verbose=False)[0]}
+
+
+def a_step_that_gathers(options):
+    class Gathering(Still):
+        def validation_step(self, batch, batch_idx):
+            self.all_gather(batch[1])
+            return super().validation_step(batch, batch_idx)
+
+    conformal = ConformalCallback(ct.EllipsoidScore())
+    run = trainer(conformal, **options)
+    run.fit(Gathering("regression"), loader(regression_data(97, 0), 16), loader(regression_data(99, 1)))
+    return outcome(conformal, run)
+
+
+def a_step_that_leaves_rows_out(options):
+    class Filtering(Model):
+        def validation_step(self, batch, batch_idx):
+            return super().validation_step([column[batch[2] % 5 != 1] for column in batch], batch_idx)
+
+    trainer(ConformalCallback(plain_score()), **options).validate(Filtering(), loader(ROWS), verbose=False)
+
+
 def own_subset():
     return loader(Subset(ROWS, own_rows(499)))
 
@@ -175,6 +205,8 @@ AGREEING = {
     "loader of length 0": validation(own_subset, ["index"], use_distributed_sampler=False),
     "unsharded loader": validation(lambda: loader(ROWS), ["index"], use_distributed_sampler=False),
     "random samplers, all rows": validation(shuffled_by_each_rank, ["index"], use_distributed_sampler=False),
+    "two callbacks and empty ranks": two_callbacks_and_empty_ranks,
+    "a step that gathers": a_step_that_gathers,
     "metrics with padding": metrics(padded=True),
     "metrics with an empty rank": metrics(padded=False),
     "sharded weights": sharded_weights,
@@ -186,6 +218,7 @@ FAILING = {
         'ValueError: .*add "index"',
     ),
     "random samplers": (validation(shuffled_by_each_rank), "ValueError: .*different orders"),
+    "rows left out": (a_step_that_leaves_rows_out, 'ValueError: .*add "index"'),
     "one bad row": (validation(one_bad_row), "ValueError: .*NaN"),
     "random samplers with index": (validation(shuffled_by_each_rank, ["index"]), "ValueError: .*different orders"),
     "stale weights": (stale_weights, "StaleCalibrationError: .*other weights"),

@@ -68,6 +68,7 @@ def test_a_checkpoint_carries_the_calibration_of_its_weights(setup):
     assert result["conformal/coverage"] == pytest.approx(coverage(conformal.predictor, model, TEST))
 
 
+@pytest.mark.filterwarnings("ignore:the weights changed after the last validation")
 @pytest.mark.parametrize("setup", MISMATCHING)
 def test_a_stale_checkpoint_is_refused_until_it_is_recalibrated(setup):
     path, model, run = MISMATCHING[setup]()[3], Model(), trainer(ConformalCallback(ct.InteractionScore()))
@@ -79,7 +80,8 @@ def test_a_stale_checkpoint_is_refused_until_it_is_recalibrated(setup):
 
 
 def test_the_model_in_memory_is_stale_after_stochastic_weight_averaging():
-    model, conformal, run, _ = trained(StochasticWeightAveraging(0.05, swa_epoch_start=1))
+    with pytest.warns(ct.ConformalWarning, match="weights changed after the last validation"):
+        model, conformal, run, _ = trained(StochasticWeightAveraging(0.05, swa_epoch_start=1))
     with pytest.raises(ct.StaleCalibrationError, match=STALE):
         run.test(model, loader(TEST))
     conformal.allow_stale, old = True, conformal.predictor.threshold()
@@ -169,6 +171,23 @@ def test_a_checkpoint_of_another_method_is_not_adopted():
     with pytest.warns(ct.ConformalWarning, match="ignored: it is a ConformalPredictor"):
         trainer(conformal).validate(Model(), loader(CALIBRATION), ckpt_path=path)
     assert isinstance(conformal.predictor, ct.RecallPredictor)
+
+
+def test_a_checkpoint_s_settings_never_silently_replace_the_callback_s():
+    path, conformal = trained(max_epochs=1)[3], ConformalCallback(ct.InteractionScore(phi=2.0))
+    with pytest.warns(ct.ConformalWarning, match="other settings than the callback's"):
+        trainer(conformal).test(Model(), loader(TEST), ckpt_path=path)
+    with pytest.warns(ct.ConformalWarning, match="Half of the calibration rows fit it"):
+        trainer(conformal).validate(Model(), loader(CALIBRATION), ckpt_path=path)
+    assert conformal.predictor.score.phi == 2
+
+
+def test_a_fast_dev_run_leaves_the_file():
+    trained(conformal=ConformalCallback(plain_score(), path="kept.safetensors"), max_epochs=1)
+    run = trainer(ConformalCallback(plain_score(), path="kept.safetensors"), fast_dev_run=True)
+    with pytest.warns(ct.ConformalWarning, match="not all calibration rows"):
+        run.fit(Model(), loader(TRAIN), loader(CALIBRATION))
+    assert ct.load("kept.safetensors").n_calibration == 199
 
 
 def test_a_wider_precision_keeps_the_calibration_and_a_narrower_one_does_not():

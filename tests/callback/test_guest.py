@@ -14,7 +14,7 @@ import torchmetrics
 from lightning.pytorch.cli import LightningCLI as UnifiedCLI
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.cli import LightningCLI
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 import conformal_torch as ct
 from conformal_torch.callback import ConformalCallback
@@ -72,6 +72,25 @@ def test_training_is_the_same_with_and_without_it(task, score, own_generator):
     conformal = ConformalCallback(score())
     assert train(conformal) == train()
     assert conformal.predictor.n_calibration == 99
+
+
+def test_the_data_set_s_own_generators_do_not_advance():
+    class Noisy(Subset):
+        def __init__(self, data):
+            super().__init__(data, range(len(data)))
+            self.noise = [random.Random(0), np.random.default_rng(0), np.random.RandomState(0)]
+            self.generator = torch.Generator().manual_seed(0)
+
+        def __getitems__(self, rows):
+            noise = sum(each.random() for each in self.noise) + torch.rand((), generator=self.generator)
+            return [(x + noise, y, index) for x, y, index in super().__getitems__(rows)]
+
+    def weights(*callbacks):
+        model, train = Model(), Subset(Noisy(label_data(64, 0)), range(64))
+        trainer(*callbacks, max_epochs=2).fit(model, loader(train, 16), loader(label_data(99, 1)))
+        return model.linear.weight.tolist()
+
+    assert weights(ConformalCallback(ct.InteractionScore())) == weights()
 
 
 def test_no_batch_or_graph_is_kept():

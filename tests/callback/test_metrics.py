@@ -7,6 +7,7 @@ from torchmetrics import MetricCollection
 
 import conformal_torch as ct
 from conformal_torch.metrics import Coverage, CoverageByGroup, CoverageBySize, LogVolume, SetSize
+from conformal_torch.metrics.statistics import median
 from tests.callback.models import Model, by_hand, groups_of, label_data, loader, logged, outputs, plain_score, trainer
 
 DATA = label_data(700, 0)
@@ -58,6 +59,14 @@ def test_each_metric_equals_brute_force_however_it_is_fed(name):
     assert plain(feed(metric.clone(), metric, everything)) == pytest.approx(expected)
 
 
+def test_an_index_names_the_same_rows_in_any_container():
+    metric, rows = Coverage(), torch.arange(700)
+    for index in (rows, rows.numpy(), rows.tolist(), list(rows)):
+        feed(metric.update, metric, rows[:300], index=index[:300])
+    feed(metric.update, metric, rows[300:], index=rows[300:])
+    assert float(metric.compute()) == pytest.approx(COVERED.mean())
+
+
 def test_a_collection_keeps_metrics_apart_that_agree_on_the_first_batch():
     metrics = {"coverage": Coverage(), "by_size": CoverageBySize(1), "by_group": CoverageByGroup()}
     collection = MetricCollection({**metrics, "mean": SetSize("mean"), "log": LogVolume()})
@@ -93,6 +102,10 @@ def test_sets_too_large_to_count_are_flagged():
     size = SetSize()(ct.InteractionScore(mu=torch.zeros(60, 60)).region(torch.zeros(2, 60) + 0.1, 41.7))
     assert size["cut_short"] == 1
     assert 2.0**55 < size["median"] <= 2.0**60
+
+
+def test_a_median_of_more_rows_than_torch_quantile_takes():
+    assert median(torch.arange(2**24 + 2, dtype=torch.float64)) == 2**23 + 0.5
 
 
 def test_log_volume_of_circles_and_coverage_with_missing_targets():

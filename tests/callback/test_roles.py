@@ -6,7 +6,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
-from torch.utils.data import IterableDataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import BatchSampler, IterableDataset, SubsetRandomSampler, TensorDataset
 
 import conformal_torch as ct
 from conformal_torch.callback import ConformalCallback
@@ -126,6 +126,7 @@ def test_too_few_rows_warn_and_do_not_stop_the_training(key):
         (loader(label_data(199, 1)), {"limit_val_batches": 0.5}, "limit_val_batches=0.5 "),
         (loader(Stream(label_data(199, 1))), {"limit_val_batches": 1}, "limit_val_batches=1 "),
         (loader(label_data(199, 1), drop_last=True), {}, "drop_last=True left out the last 7 rows"),
+        (loader(label_data(199, 1), 1, batch_sampler=BatchSampler(range(199), 64, True)), {}, "the last 7 rows"),
     ],
 )
 def test_cutting_the_calibration_rows_warns(rows, options, cause):
