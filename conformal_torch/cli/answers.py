@@ -116,9 +116,7 @@ class Answerer:
         return [list(islice(listed, count)) for count in members.counts.tolist()]
 
     def _label_boxes(self, boxes: Any) -> dict[str, Sequence[Any]]:
-        undecided = (boxes.possible & ~boxes.certain).sum(dim=1).tolist()
         sizes = _sizes(boxes.log_size(), torch.ones(len(boxes), dtype=torch.bool))
-        sizes["size"] = [size and _count(2**labels) for size, labels in zip(sizes["size"], undecided, strict=True)]
         return {**sizes, "certain": self._named(boxes.certain), "possible": self._named(boxes.possible)}
 
     def _label_lists(self, boxes: Any) -> dict[str, Sequence[Any]]:
@@ -160,15 +158,20 @@ def _collector_paused() -> Iterator[None]:
 def _sizes(log_size: Tensor, exact: Tensor) -> dict[str, Sequence[Any]]:
     logs = log_size.tolist()
     return {
-        "size": [_count(round(math.exp(log))) if log < _LOG_LARGEST_FLOAT else None for log in logs],
+        "size": list(map(_count, logs)),
         "size_exact": exact.tolist(),
         "log_size": list(map(_finite, logs)),
     }
 
 
-def _count(count: int) -> int | float | None:
-    """Many JSON readers refuse an integer beyond 64 bits."""
-    return count if count < _LARGEST_EXACT_FLOAT else float(count)
+def _count(log: float) -> int | float | None:
+    if log >= _LOG_LARGEST_FLOAT:
+        return None
+    count = round(math.exp(log))
+    # The only large sizes that are exact are powers of two, whose last digits a log has lost.
+    if count and math.isclose(count, power := 2 ** round(math.log2(count)), rel_tol=1e-12):
+        count = power
+    return count if count < _LARGEST_EXACT_FLOAT else float(count)  # Many JSON readers refuse a longer integer.
 
 
 def _finite(value: float) -> float | None:

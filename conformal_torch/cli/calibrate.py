@@ -16,7 +16,7 @@ from conformal_torch.cli.arguments import DEFAULT_ALPHA
 from conformal_torch.cli.calibration_file import calibration_path, refuse_to_replace_another_file
 from conformal_torch.cli.console import progress, say, some
 from conformal_torch.cli.devices import choose_device, scoring_device
-from conformal_torch.cli.layout import Layout, remember
+from conformal_torch.cli.layout import Layout, label_columns, remember
 from conformal_torch.cli.model import TextModel
 from conformal_torch.cli.paths import check_destination, check_source, name_of
 from conformal_torch.cli.rows import (
@@ -44,6 +44,7 @@ class _Seen:
     """What reading a table leaves behind."""
 
     rows: int = 0
+    held_out: int = 0
     digests: list[np.ndarray] = field(default_factory=list)
     """Of the rows that were used, which the held-out ones are not."""
 
@@ -136,6 +137,10 @@ def _fit_and_calibrate(predictor: Predictor, source: Source, arguments: Namespac
         any_label = any_label or bool(rows.target is not None and rows.target.any())
     if not scores:
         raise ValueError(f"{source.name} has too few rows: none is left to calibrate on")
+    if split.hold_out and not seen.held_out:
+        raise ValueError(f"--hold-out {split.hold_out:g} holds out none of the {seen.rows:,} rows of {source.name}")
+    if split.hold_out:
+        say(f"held out {seen.held_out:,} of {seen.rows:,} rows: evaluate uses those alone when given the same table")
     if not any_label and not layout.is_regression:
         warn(f"no row of {source.name} has a label: if their column is another, name it with --label-column")
     predictor.calibrate_scores(predictor.join_scores(scores), groups=joined(groups))
@@ -157,7 +162,9 @@ def _read(source: Source, split: Split, arguments: Namespace, task: str, seen: _
     missing, first_missing = 0, None
     with progress(task) as advance:
         for shard in source.shards():
-            rows = source.read(shard, ~split.held_out(shard.positions) if split.hold_out else None)
+            wanted = ~split.held_out(shard.positions) if split.hold_out else None
+            rows = source.read(shard, wanted)
+            seen.held_out += 0 if wanted is None else int((~wanted).sum())
             missing += len(rows.without_target)
             first_missing = first_missing or next(iter(rows.without_target), None)
             seen.rows += len(shard.ids)
@@ -193,8 +200,9 @@ def _train_labels(arguments: Namespace, layout: Layout, seen: _Seen) -> Tensor:
     places, rows = [torch.empty(2, 0, dtype=torch.int64)], 0
     index = {name: position for position, name in enumerate(layout.names)}
     with table_at(arguments.train, arguments) as table:
+        columns = label_columns(table, arguments, layout.memory(), layout.names)
         for batch in table.batches():
-            labels = batch.labels(arguments.label_column, layout.names, layout.label_separator)
+            labels = batch.labels(columns, layout.names, layout.label_separator)
             pairs = [(rows + row, index[name]) for row, names in enumerate(labels) for name in names]
             places.append(torch.tensor(pairs, dtype=torch.int64).reshape(-1, 2).T)
             rows += len(batch)
@@ -231,6 +239,4 @@ def _summarise(predictor: Predictor, name: str, layout: Layout, path: Path, argu
     say(
         f"calibrated {name} on {predictor.n_calibration:,} rows{groups}: {layout.kind} for {what}, {some(layout.names)}"
     )
-    if arguments.hold_out:
-        say(f"held out {arguments.hold_out:.0%} of the rows: evaluate uses those alone when given the same table")
     say(f"wrote {path}")

@@ -55,8 +55,6 @@ def run(arguments: Namespace) -> None:
                 account_for_missing_targets(tally.without_target, tally.first_without_target, arguments)
                 if not tally.counts:
                     raise ValueError(f"none of the rows of {source.name} is left to evaluate")
-                if answerer.rule != "regression" and "label" not in tally.counts:
-                    warnings.append("No row has a label. If their column is another, name it with --label-column.")
                 _present(evaluation_of(tally, answerer, arguments, source.name, warnings), arguments)
 
 
@@ -102,8 +100,10 @@ def _plain(value: Any) -> Any:
 
 def _summary(evaluation: Evaluation) -> str:
     size, (low, high), (least, most) = evaluation.size, evaluation.interval, evaluation.expected
-    verdict = "significantly below it" if evaluation.below_level else "no sign that it is broken"
-    sizes = [size_text(each) for each in (size.median, size.mean, size.percentile_90)]
+    verdict = "no sign that it is broken"
+    if evaluation.coverage < least:
+        verdict = "significantly below it" if evaluation.below_level else "low, perhaps by chance: evaluate more rows"
+    sizes = [size_text(each) for each in (size.log_median, size.log_mean, size.log_percentile_90)]
     lines = [
         ("Rows", f"{evaluation.rows:,}, after calibrating {evaluation.method} on {evaluation.calibration_rows:,}"),
         (

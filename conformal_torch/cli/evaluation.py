@@ -31,12 +31,16 @@ class Level:
 
 @dataclass(frozen=True)
 class Sizes:
-    """Members of a label set, labels in a list (recall control), or volume. inf where regions are unbounded."""
+    """Members of a label set, labels in a list (recall control), or volume."""
 
     unit: Literal["label combinations", "labels", "volume"]
     mean: float
     median: float
     percentile_90: float
+    log_mean: float
+    """A size may be too large or too small for a float. Its natural log is inf only where regions are unbounded."""
+    log_median: float
+    log_percentile_90: float
     empty: float
     """The share of rows with an empty region."""
     whole_space: float

@@ -2,6 +2,7 @@
 
 import math
 from argparse import Namespace
+from decimal import MAX_EMAX, MIN_EMIN, Context, Decimal
 from typing import Any
 
 import numpy as np
@@ -33,11 +34,15 @@ def evaluation_of(tally: Tally, answerer: Answerer, arguments: Namespace, data: 
     chance = CoverageByChance(whole.rows, calibration_rows, arguments.alpha)
     below_level = chance.rules_out(whole.coverage)
     sizes = _SizeCounts(counts["log_size"], whole_numbers=answerer.rule != "regression")
+    log_mean, log_median, log_high = tally.log_total_size - math.log(whole.rows), sizes.log_at(0.5), sizes.log_at(0.9)
     size = Sizes(
         unit=_UNIT.get(answerer.rule, "label combinations"),
-        mean=_exp(tally.log_total_size - math.log(whole.rows)),
-        median=sizes.quantile(0.5),
-        percentile_90=sizes.quantile(0.9),
+        mean=_exp(log_mean),
+        median=sizes.size_of(log_median),
+        percentile_90=sizes.size_of(log_high),
+        log_mean=log_mean,
+        log_median=log_median,
+        log_percentile_90=log_high,
         empty=_rows(counts["log_size"], "-inf") / whole.rows,
         whole_space=_rows(counts["whole_space"], "True") / whole.rows,
         estimated=_rows(counts["exact"], "False") / whole.rows,
@@ -80,13 +85,15 @@ def evaluation_of(tally: Tally, answerer: Answerer, arguments: Namespace, data: 
 def _reuse_warnings(table: dict[str, Any] | None, repeats: int, rows: int) -> list[str]:
     if table is None or (share := overlap.used_share(repeats, rows, table["sample"])) is None:
         return []
-    advice = "Evaluate on other rows, or calibrate with --hold-out 0.25."
+    advice = (
+        "Evaluate on other rows, or calibrate with --hold-out 0.25." if "seed" in table else "Evaluate on other rows."
+    )
     if table["hold_out"]:
         advice = "If the table was sorted, or rows were inserted or deleted, calibrate on it again."
-    which = "These are the calibration rows"
+    which = "These rows were used to train, fit or calibrate"
     if share < 1:
-        which = f"About {share:.0%} of these rows equal calibration rows, and may be copies of them"
-    return [f"{which}. The coverage of such rows is at the level by construction, and says nothing. {advice}"]
+        which = f"About {share:.0%} of these rows equal rows that were used to train, fit or calibrate"
+    return [f"{which}. Such rows are covered by construction, so their coverage says nothing. {advice}"]
 
 
 def _warnings(whole: Slice, size: Sizes, alpha: float, below_level: bool) -> list[str]:
@@ -112,8 +119,12 @@ class _SizeCounts:
         self._rows, self._covered = rows.cumsum(0), covered.cumsum(0)
         self._whole_numbers = whole_numbers
 
-    def quantile(self, share: float) -> float:
-        return self._size(int(self._places(torch.tensor(share, dtype=torch.float64))))
+    def log_at(self, share: float) -> float:
+        return float(self._logs[self._places(torch.tensor(share, dtype=torch.float64))])
+
+    def size_of(self, log: float) -> float:
+        size = _exp(log)
+        return float(round(size)) if self._whole_numbers and math.isfinite(size) else size
 
     def log_quantiles(self, count: int) -> Tensor:
         return self._logs[self._places((torch.arange(count, dtype=torch.float64) + 0.5) / count)]
@@ -124,7 +135,7 @@ class _SizeCounts:
         bands, start, rows_before, covered_before = [], 0, 0.0, 0.0
         for end in ends:
             rows, covered = float(self._rows[end]), float(self._covered[end])
-            name = " to ".join(dict.fromkeys(size_text(self._size(place)) for place in (start, end)))
+            name = " to ".join(dict.fromkeys(size_text(float(self._logs[place])) for place in (start, end)))
             bands.append(_slice(name, rows - rows_before, covered - covered_before))
             start, rows_before, covered_before = end + 1, rows, covered
         return bands
@@ -132,15 +143,19 @@ class _SizeCounts:
     def _places(self, shares: Tensor) -> Tensor:
         return torch.searchsorted(self._rows, shares * self._rows[-1] - 1e-9)
 
-    def _size(self, place: int) -> float:
-        size = _exp(float(self._logs[place]))
-        return float(round(size)) if self._whole_numbers and math.isfinite(size) else size
 
+def size_text(log_size: float) -> str:
+    """A count or a volume, to three digits: the tally knows no more.
 
-def size_text(size: float) -> str:
-    """A count or a volume, to three digits: the tally knows no more."""
-    size = float(f"{size:.3g}")
-    return "unbounded" if math.isinf(size) else f"{size:,.0f}" if 100 <= size < 1e6 else f"{size:g}"
+    >>> [size_text(log) for log in (-math.inf, math.log(1234), 1000, -1000, math.inf)]
+    ['0', '1,230', '1.97e+434', '5.08e-435', 'unbounded']
+    """
+    if log_size == math.inf:
+        return "unbounded"
+    size = Context(prec=3, Emin=MIN_EMIN, Emax=MAX_EMAX).exp(Decimal(log_size))
+    if not -300 < size.adjusted() < 300:
+        return f"{size:e}"
+    return f"{size:,.0f}" if 100 <= size < 1e6 else f"{float(size):g}"
 
 
 def _exp(log: float) -> float:

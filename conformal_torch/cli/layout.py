@@ -11,8 +11,10 @@ from conformal_torch.cli.arguments import REGRESSION_SCORES
 from conformal_torch.cli.calibration_file import calibrated_names, refuse_other_names
 from conformal_torch.cli.console import say, some
 from conformal_torch.cli.model import TextModel
+from conformal_torch.errors import warn
 from conformal_torch.predictor import Predictor
 from conformal_torch.tables import Batch, Table
+from conformal_torch.tables.cells import folded
 
 Columns = str | list[str]
 Memory = Mapping[str, Any]
@@ -23,11 +25,11 @@ _OUTPUTS = {
     "logits": ("logit_*", "logits_*", "*_logit", "logits", "logit"),
     "probabilities": ("prob_*", "proba_*", "probability_*", "*_prob", "*_probability", "probabilities", "probs"),
     "predictions": (
-        *("pred_*", "prediction_*", "predicted_*", "*_pred", "*_prediction", "*_predicted"),
+        *("pred_*", "prediction_*", "predicted_*", "y_pred_*", "*_pred", "*_prediction", "*_predicted"),
         *("preds", "predictions", "pred", "prediction", "predicted"),
     ),
 }
-_TRUTH_OF_A_TARGET = ("target_{}", "true_{}", "actual_{}", "{}_target", "{}_true", "{}_actual", "{}")
+_TRUTH_PATTERNS = ("target_*", "true_*", "actual_*", "y_true_*", "*_target", "*_true", "*_actual")
 _TRUTH_IN_ONE_COLUMN = ("target", "targets", "true", "actual")
 _FEATURES = ("feature_*", "features")
 
@@ -45,6 +47,8 @@ class Layout:
     text_columns: Columns | None = None
     label_columns: Columns | None = None
     label_separator: str | None = None
+    outputs: str | None = None
+    """The saved outputs, as a flag names them. A later table with more such columns comes from another model."""
     output_columns: list[str] | None = None
     """In the order of `names`, or one column of lists. None when a model makes the outputs."""
     target_columns: list[str] | None = None
@@ -61,7 +65,7 @@ class Layout:
 
 def remember(predictor: Predictor, layout: Layout) -> None:
     """Stores the columns with the calibration. The kind and the label names are the score's own."""
-    columns = {key: value for key, value in layout.memory().items() if key not in ("kind", "names")}
+    columns = {key: value for key, value in layout.memory().items() if key not in ("kind", "names", "output_columns")}
     predictor.metadata.update(columns, **({"target_names": layout.names} if layout.is_regression else {}))
 
 
@@ -85,30 +89,46 @@ def find_layout(
         return flag or (memory[key] if memory.get(key) and table.has(memory[key]) else None)
 
     if model is None:
-        kind, names, outputs = _saved_outputs(table, first, arguments, memory)
+        kind, spec = _output_spec(table, arguments, memory)
+        names, outputs = _saved_outputs(table, first, arguments, memory, kind, spec)
     else:
-        kind, names, outputs = memory.get("kind") or _kind_of_model(model, arguments), model.names, None
+        for flag in (*_OUTPUTS, "label_names"):
+            if getattr(arguments, flag, None):
+                raise ValueError(f"--{flag.replace('_', '-')} is for saved outputs, and does not go with --model")
+        kind, names, spec, outputs = memory.get("kind") or _kind_of_model(model, arguments), model.names, None, None
     texts = chosen(arguments.text_column, "text_columns")
     if model is not None and texts is None and not table.has("text"):
         texts = memory.get("text_columns")  # Named in the error, rather than silently replaced by other columns.
-    targets = features = None
+    labels = targets = features = None
     if kind == "predictions":
         features = _features(table, arguments, memory)
         if with_truth:
             targets = _targets(table, names, arguments.targets) or chosen(None, "target_columns")
             targets = targets or _usual_targets(table, names, outputs)
+    elif with_truth:
+        labels = label_columns(table, arguments, memory, names)
     return Layout(
         kind,
         names,
         id_column=chosen(arguments.id_column, "id_column"),
         group_column=arguments.group_column or memory.get("group_column"),
         text_columns=texts,
-        label_columns=chosen(arguments.label_column, "label_columns"),
+        label_columns=labels,
         label_separator=arguments.label_separator or memory.get("label_separator"),
+        outputs=spec,
         output_columns=outputs,
         target_columns=targets,
         feature_columns=features,
     )
+
+
+def label_columns(table: Table, arguments: Namespace, memory: Memory, names: list[str]) -> Any:
+    """None where the reader finds them itself."""
+    if arguments.label_column:
+        return arguments.label_column
+    if memory.get("label_columns") and table.has(memory["label_columns"]):
+        return memory["label_columns"]
+    return None if table.has_labels(names) else _first_of(table, _TRUTH_PATTERNS + _TRUTH_IN_ONE_COLUMN)
 
 
 def _kind_of_model(model: TextModel, arguments: Namespace) -> str:
@@ -116,41 +136,59 @@ def _kind_of_model(model: TextModel, arguments: Namespace) -> str:
 
 
 def _saved_outputs(
-    table: Table, first: Batch, arguments: Namespace, memory: Memory
-) -> tuple[str, list[str], list[str]]:
-    """The kind of output, the names of the labels or targets, and the columns in that order."""
+    table: Table, first: Batch, arguments: Namespace, memory: Memory, kind: str, spec: str
+) -> tuple[list[str], list[str]]:
+    """The names of the labels or targets, and the columns in that order."""
     known = memory.get("names") or _given_names(getattr(arguments, "label_names", None), arguments.encoding)
-    kind, spec = _output_spec(table, arguments, memory)
-    if spec is memory.get("output_columns"):
-        return kind, memory["names"], table.select(spec)
-    columns, names = table.select(spec), table.suffixes(spec)
+    column_of = _columns_by_name(table, spec, _OUTPUTS[kind])
+    names, columns = list(column_of), list(column_of.values())
     width = first.numbers(columns).shape[1]
-    if len(columns) == 1 and (width > 1 or known):
+    if len(columns) == 1 and (width > 1 or (known and names == columns)):
         if known and len(known) != width:
             raise ValueError(
                 f"{first.place(0)}: {columns[0]!r} holds {width} numbers, but needs {len(known)}, for {some(known)}"
             )
         if not known:
             say(f"nothing names the numbers in {columns[0]!r}, so they are called 0 to {width - 1}: see --label-names")
-        return kind, known or [str(position) for position in range(width)], columns
+        return known or [str(position) for position in range(width)], columns
     if known is None:
-        return kind, names, columns
+        return names, columns
     if names == [str(position) for position in range(len(known))] and set(names) != set(known):
-        return kind, known, columns  # Numbered, as in logit_0, logit_1.
-    if set(names) != set(known):
-        spelling = {name.casefold(): name for name in known}
-        names = [spelling.get(name.casefold(), name) for name in names]
-    refuse_other_names(known, names, table.name, in_order=False)
-    column_of = dict(zip(names, columns, strict=True))
-    return kind, known, [column_of[name] for name in known]
+        return known, columns  # Numbered, as in logit_0, logit_1.
+    column_of = _respelled(column_of, known)
+    refuse_other_names(known, list(column_of), f"{table.name} (columns {spec})", in_order=False)
+    return known, [column_of[name] for name in known]
 
 
-def _output_spec(table: Table, arguments: Namespace, memory: Memory) -> tuple[str, Columns]:
+def _columns_by_name(table: Table, spec: str, usual: Iterable[str]) -> dict[str, str]:
+    """`logit_a` is for `a`, whether a pattern finds it or a flag lists it."""
+    columns, names = table.select(spec), table.suffixes(spec)
+    for pattern in filter(table.has, usual) if "*" not in spec else ():
+        name_of = dict(zip(table.select(pattern), table.suffixes(pattern), strict=True))
+        if set(columns) <= set(name_of):
+            names = [name_of[column] for column in columns]
+            break
+    if len(set(names)) < len(names):
+        raise ValueError(f"several of the columns {some(columns)} of {table.name} are for the same label or target")
+    pairs = list(zip(names, columns, strict=True))
+    if "*" in spec and all(map(str.isdecimal, names)):
+        pairs.sort(key=lambda pair: int(pair[0]))  # A table that is sorted by name has 10 before 2.
+    return dict(pairs)
+
+
+def _respelled(column_of: dict[str, str], known: list[str]) -> dict[str, str]:
+    """With the `known` names for those that differ only in letter case or spacing."""
+    spelling = {folded(name): name for name in known}
+    respelled = {spelling.get(folded(name), name): column for name, column in column_of.items()}
+    return respelled if len(respelled) == len(column_of) else column_of
+
+
+def _output_spec(table: Table, arguments: Namespace, memory: Memory) -> tuple[str, str]:
     flagged = [(kind, getattr(arguments, kind)) for kind in _OUTPUTS if getattr(arguments, kind)]
     if len(flagged) > 1:
         raise ValueError(f"give only one of --{flagged[0][0]} and --{flagged[1][0]}")
-    if not flagged and memory.get("output_columns") and table.has(memory["output_columns"]):
-        return memory["kind"], memory["output_columns"]
+    if not flagged and memory.get("outputs") and table.has(memory["outputs"]):
+        return memory["kind"], memory["outputs"]
     found = flagged or [(kind, spec) for kind, specs in _OUTPUTS.items() if (spec := _first_of(table, specs))]
     if not found:
         raise ValueError(
@@ -190,19 +228,35 @@ def _targets(table: Table, names: list[str], flag: str | None) -> list[str] | No
     """Paired with the predictions by name where the names agree, and else in order."""
     if flag is None:
         return None
-    column_of = dict(zip(table.suffixes(flag), table.select(flag), strict=True))
-    return [column_of[name] for name in names] if set(column_of) == set(names) else table.select(flag)
+    column_of = _respelled(_columns_by_name(table, flag, _TRUTH_PATTERNS), names)
+    if set(column_of) == set(names):
+        return [column_of[name] for name in names]
+    if any(name in names and name != other for name, other in zip(column_of, names, strict=False)):
+        raise ValueError(
+            f"cannot pair the predictions for {some(names)} with the columns {some(table.select(flag))} of "
+            f"{table.name}: list one for each with --targets, in that order"
+        )
+    return list(column_of.values())
 
 
 def _usual_targets(table: Table, names: list[str], outputs: list[str] | None) -> list[str]:
-    for pattern in _TRUTH_OF_A_TARGET:
-        columns = [pattern.format(name) for name in names]
-        if table.has(columns) and table.select(columns) != outputs:
-            return table.select(columns)
+    for pattern in _TRUTH_PATTERNS:
+        if table.has(pattern) and set(names) <= set(
+            column_of := _respelled(_columns_by_name(table, pattern, ()), names)
+        ):
+            targets = [column_of.pop(name) for name in names]
+            if others := list(column_of.values()):
+                warn(f"{table.name} has no predictions for {some(others)}, so regions and their coverage leave it out")
+            return targets
+    if table.has(names) and table.select(names) != outputs:
+        return table.select(names)
     if column := _first_of(table, _TRUTH_IN_ONE_COLUMN):
         return table.select(column)
     lacking = [f"target_{name}" for name in names if not table.has([f"target_{name}"])]
-    raise ValueError(f"{table.name} has no column {some(lacking)}: name the true values' columns with --targets")
+    advice = ", or choose among the predictions with --predictions" if len(lacking) < len(names) else ""
+    raise ValueError(
+        f"{table.name} has no column {some(lacking)}: name the true values' columns with --targets{advice}"
+    )
 
 
 def _features(table: Table, arguments: Namespace, memory: Memory) -> list[str] | None:

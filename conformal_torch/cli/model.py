@@ -35,6 +35,8 @@ class TextModel:
         self.module, self._tokenizer = _load(name)
         self.module.to(device).eval()
         config = self.module.config
+        if sorted(config.id2label) != list(range(config.num_labels)):
+            raise ValueError(f"id2label in the config.json of {name} must number the labels from 0, without gaps")
         self.names = [str(config.id2label[index]) for index in range(config.num_labels)]
         self.is_regressor = config.problem_type == "regression"
         if config.problem_type == "single_label_classification":
@@ -66,6 +68,8 @@ class TextModel:
                     outputs[rows] = self.module(**tokens.to(self.module.device)).logits.float().cpu()
             except torch.OutOfMemoryError:
                 raise MemoryError(f"{len(rows)} texts at once do not fit on the GPU: lower --batch-size") from None
+            except (IndexError, RuntimeError) as error:
+                raise ValueError(f"{self.name} fails on a text ({error}): is its tokenizer the right one?") from error
         return outputs
 
     def _window(self) -> int | None:
@@ -83,7 +87,6 @@ def _load(name: str) -> tuple[Any, Any]:
     if not on_hub and not Path(name, "config.json").is_file():
         raise FileNotFoundError(f"{name} has no config.json, so it is not a transformers model folder")
 
-    from safetensors import SafetensorError
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
     from transformers.utils import logging
 
@@ -93,16 +96,18 @@ def _load(name: str) -> tuple[Any, Any]:
         logging.disable_progress_bar()
     try:
         module, loading = AutoModelForSequenceClassification.from_pretrained(
-            name, output_loading_info=True, trust_remote_code=False, weights_only=True
+            name, output_loading_info=True, ignore_mismatched_sizes=True, trust_remote_code=False, weights_only=True
         )
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except Exception as error:  # A damaged file raises whatever the library that parses it happens to.
         what = f"{name} is not a folder here, and cannot be loaded from the hub" if on_hub else f"cannot load {name}"
-        raise ValueError(f"{what}: {error}") from error
+        raise ValueError(f"{what}: {type(error).__name__}: {error}") from error
     finally:
         logging.set_verbosity(verbosity)
         if showed_progress:
             logging.enable_progress_bar()
+    if mismatched := sorted(key for key, *_ in loading["mismatched_keys"]):
+        raise ValueError(f"the weights {some(mismatched)} of {name} have other shapes than its config.json says")
     if loading["missing_keys"]:
         raise ValueError(
             f"{name} has no weights for {some(sorted(loading['missing_keys']))}, so its outputs would be random: "

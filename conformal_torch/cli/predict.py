@@ -19,6 +19,7 @@ from conformal_torch.cli.rows import Rows, Shard, model_outputs, open_source
 from conformal_torch.cli.shards import rank, results_in_order, shard_folder
 from conformal_torch.cli.writers import format_of, write
 from conformal_torch.predictor import Predictor
+from conformal_torch.tables.cells import as_text
 
 # A spreadsheet's cell holds 32,767 characters, and a person reads only a few lines.
 _DEFAULT_LIMIT = {"jsonl": 100, "parquet": 100, "csv": 10, "text": 5}
@@ -97,14 +98,14 @@ def _settle_output(arguments: Namespace) -> None:
 
 
 def _answer_texts(predictor: Predictor, model: TextModel, arguments: Namespace) -> None:
-    texts = [text.strip() for text in arguments.text]
+    texts = list(map(as_text, arguments.text))
     if not all(texts):
         raise ValueError("--text is empty")
     if predictor.group_sizes and arguments.group is None:
         raise ValueError("the calibration has a threshold for each group: say which one with --group")
     ids = [str(number + 1) for number in range(len(texts))]
     preds = model_outputs(model, texts, recall(predictor)["kind"], [f"--text {number}" for number in ids])
-    groups = None if arguments.group is None else [arguments.group] * len(texts)
+    groups = None if arguments.group is None else [as_text(arguments.group)] * len(texts)
     rows = Rows(ids, np.arange(len(texts)), preds, groups=groups, texts=texts)
     answerer = Answerer(predictor, model.names, arguments, arguments.limit)
     if rank() == 0:

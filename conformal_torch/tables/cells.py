@@ -21,17 +21,11 @@ _AS_TYPED = str.maketrans("‘’“”‐–—", "''\"\"---", _INVISIBLE)
 _HALF_CHARACTERS = re.compile("[\ud800-\udfff]")
 
 
-@dataclass(frozen=True, repr=False)
-class FormulaError:
-    """A spreadsheet cell that shows an error such as `#N/A`."""
+@dataclass(frozen=True)
+class Unreadable:
+    """A cell that has no value to give, such as a spreadsheet's `#N/A`."""
 
-    code: str
-
-    def __repr__(self) -> str:
-        return self.code
-
-
-NO_RESULT = FormulaError("a formula with no saved result")
+    cause: str
 
 
 class PaddedNumber(float):
@@ -84,10 +78,8 @@ def as_text(value: object) -> str:
 def unexpected(value: object, wanted: str) -> CellError:
     if value is ABSENT:
         return CellError("is missing from this row")
-    if value is NO_RESULT:
-        return CellError(f"holds {value}. Open the workbook in a spreadsheet program and save it")
-    if isinstance(value, FormulaError):
-        return CellError(f"holds the spreadsheet error {value.code}")
+    if isinstance(value, Unreadable):
+        return CellError(f"holds {value.cause}")
     if isinstance(value, datetime.date):
         return CellError(f"holds the date {as_text(value)}, which is not {wanted}")
     return CellError(f"holds {shown(value)}, which is not {wanted}")

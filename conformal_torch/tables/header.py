@@ -11,7 +11,7 @@ from typing import Any
 
 from conformal_torch.tables import asrs
 from conformal_torch.tables.body import body
-from conformal_torch.tables.cells import FormulaError, as_text, extent, filled, folded, is_blank
+from conformal_torch.tables.cells import Unreadable, as_text, extent, filled, folded, is_blank
 from conformal_torch.tables.errors import TableError
 from conformal_torch.tables.limits import HEAD_ROWS, check_columns
 from conformal_torch.tables.source import Record, Source, record_source, take
@@ -71,7 +71,7 @@ def _is_commented(name: str) -> bool:
 
 
 def _names(cells: Sequence[Any]) -> list[str]:
-    return ["" if isinstance(cell, FormulaError) else as_text(cell) for cell in cells]
+    return ["" if isinstance(cell, Unreadable) else as_text(cell) for cell in cells]
 
 
 def headed_source(

@@ -34,6 +34,14 @@ def is_on(value: Any) -> bool:
     raise unexpected(value, "0 or 1")
 
 
+def are_marks(cells: Sequence[Any]) -> bool:
+    """Whether these could be the cells of a label's 0/1 column."""
+    try:
+        return sum(map(is_on, cells)) > 0
+    except CellError:
+        return False
+
+
 def is_name(value: Any) -> bool:
     """Whether a cell holds a word, and so belongs to no 0/1 column."""
     text = as_text(value) if isinstance(value, str) else ""
@@ -60,7 +68,7 @@ class Vocabulary:
     def require(self, name: str) -> str:
         found = self.find(name)
         if found is None:
-            advice = suggestion(name, self.names)
+            advice = suggestion(name, self.names) or f". The model's outputs are for {listed(self.names, 5)}"
             if name.lower() in _NOTHING:
                 advice = ". For no labels, leave the cell empty"
             elif name.isdigit() and not any(map(str.isdigit, self.names)):

@@ -9,10 +9,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from conformal_torch.tables.cells import as_text
+from conformal_torch.tables.cells import Unreadable, as_text
 from conformal_torch.tables.errors import TableError
 from conformal_torch.tables.limits import BATCH_CHARACTERS, HEAD_ROWS, MAX_ROW_CHARACTERS, check_columns, row_too_long
 from conformal_torch.tables.source import Block, RecordBlock, Source
+
+
+def _values(array: pa.Array) -> list[Any]:
+    """A value that Python cannot hold, such as a date beyond the year 9999, is refused only where it is used."""
+    try:
+        return list(array.to_pylist())
+    except (OverflowError, ValueError) as error:
+        if len(array) == 1:
+            return [Unreadable(f"a {array.type} value that cannot be read ({error})")]
+        return [value for row in range(len(array)) for value in _values(array.slice(row, 1))]
 
 
 class _ArrowBlock:
@@ -21,7 +31,7 @@ class _ArrowBlock:
         self._batch = batch
 
     def cells(self, columns: Sequence[int]) -> list[Any]:
-        values = [self._batch.column(column).to_pylist() for column in columns]
+        values = [_values(self._batch.column(column)) for column in columns]
         return list(chain.from_iterable(zip(*values, strict=True)))
 
     def matrix(self, columns: Sequence[int]) -> np.ndarray | None:

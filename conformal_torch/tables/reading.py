@@ -5,12 +5,14 @@ from contextlib import ExitStack
 from functools import cached_property
 from itertools import chain
 
+from conformal_torch.errors import warn
 from conformal_torch.tables import asrs
 from conformal_torch.tables.cells import filled, folded
 from conformal_torch.tables.columns import Columns, Selection, Spec
 from conformal_torch.tables.errors import TableError, listed, shown, suggestion
+from conformal_torch.tables.header import usual_names
 from conformal_torch.tables.ids import SeenIds
-from conformal_torch.tables.labels import LabelReader, Vocabulary, is_name
+from conformal_torch.tables.labels import LabelReader, Vocabulary, are_marks, is_name
 from conformal_torch.tables.numeric import NumberReader, as_list
 from conformal_torch.tables.source import Source
 
@@ -33,6 +35,7 @@ class Reading:
         self._numbers = NumberReader(decimal, source.delimiter, lambda: source.head.cells(range(len(source.columns))))
         self._seen: dict[int, SeenIds] = {}
         self._holding_names: dict[tuple[int, ...], bool] = {}
+        self._compared: set[tuple[int, ...]] = set()
         self._vocabulary = Vocabulary([])
         self._label_readers: dict[tuple[int, bool, str | None], LabelReader] = {}
 
@@ -57,6 +60,9 @@ class Reading:
 
     def has_texts(self) -> bool:
         return self._default(_TEXTS) is not None
+
+    def has_labels(self, known: Sequence[str]) -> bool:
+        return self._default((*_LABELS, known)) is not None or len(self._numbered_labels) > 1
 
     def text_columns(self, spec: Spec | None) -> tuple[int, ...]:
         advice = "" if spec else "Name the text's column with --text-column"
@@ -86,7 +92,32 @@ class Reading:
             return selection.positions, None
         if spec is not known and self._hold_names(selection.positions):
             return selection.positions, None
-        return selection.positions, selection.suffixes if known is None else self._known_names(selection, known)
+        if known is None:
+            return selection.positions, selection.suffixes
+        names = self._known_names(selection, known)
+        if selection.positions not in self._compared:
+            self._compared.add(selection.positions)
+            self._warn_of_unmatched(selection.positions, names, known, found_by_name=spec is known)
+        return selection.positions, names
+
+    def _warn_of_unmatched(
+        self, positions: Sequence[int], names: Sequence[str], known: Sequence[str], *, found_by_name: bool
+    ) -> None:
+        """A label that lacks its 0/1 column or its output drops out of the truth, and coverage would not show it."""
+        source = self.source
+        if lacking := sorted(set(known) - set(names)):
+            warn(f"{source.name} has no 0/1 column for {listed(lacking, 5)}, so no row counts as having that label")
+        others = sorted(set(range(len(source.columns))) - set(positions)) if found_by_name else []
+        unread = [
+            source.columns[position]
+            for position in others
+            if not usual_names([source.columns[position]]) and are_marks(source.head.cells([position]))
+        ]
+        if unread:
+            warn(
+                f"{source.name} also has zeros and ones in {listed(unread, 5)}, but the model has no output for that. "
+                "If it is a label, the sets and their coverage leave it out; if not, give --label-column"
+            )
 
     @cached_property
     def _numbered_labels(self) -> tuple[int, ...]:

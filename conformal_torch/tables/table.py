@@ -1,7 +1,7 @@
 """A table that is read once, in batches."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from conformal_torch.tables.batch import Batch
@@ -27,6 +27,10 @@ class Table:
     def has_texts(self) -> bool:
         """Whether `Batch.texts` finds its columns unasked."""
         return self._reading.has_texts()
+
+    def has_labels(self, known: Sequence[str]) -> bool:
+        """Whether `Batch.labels` finds its columns unasked."""
+        return self._reading.has_labels(known)
 
     def select(self, columns: Spec) -> list[str]:
         """The names as the file spells them."""

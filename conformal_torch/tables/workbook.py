@@ -9,10 +9,10 @@ from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any, BinaryIO
 
-import openpyxl
+from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils.escape import unescape
 
-from conformal_torch.tables.cells import NO_RESULT, FormulaError, PaddedNumber, filled, folded
+from conformal_torch.tables.cells import PaddedNumber, Unreadable, filled, folded
 from conformal_torch.tables.errors import TableError, listed, shown
 from conformal_torch.tables.header import find_header, headed_source, usual_names
 from conformal_torch.tables.limits import HEAD_ROWS, MAX_SHEET_ROWS, MAX_WORKBOOK_BYTES
@@ -20,6 +20,7 @@ from conformal_torch.tables.sheet_marks import SheetMarks, find_marks
 from conformal_torch.tables.source import Record, Source
 
 _PADDED_FORMAT = re.compile(r"00+(?:\.(0+))?")
+_NO_RESULT = Unreadable("a formula with no saved result. Open the workbook in a spreadsheet program and save it")
 
 
 def read_workbook(stream: BinaryIO, name: str, sheet: str | None, header_row: int | None, stack: ExitStack) -> Source:
@@ -28,13 +29,16 @@ def read_workbook(stream: BinaryIO, name: str, sheet: str | None, header_row: in
     if size > MAX_WORKBOOK_BYTES:
         raise TableError(f"{name}: unpacks to {size:,} bytes, and the limit is {MAX_WORKBOOK_BYTES:,}. Save it as CSV")
     with _reporting_damage(name):
-        workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
-    stack.callback(workbook.close)
-    sheets = workbook.worksheets
+        # What `load_workbook` does, but the reader also knows which part of the archive holds each sheet.
+        reader = ExcelReader(stream, read_only=True, data_only=True, keep_links=False)
+        stack.enter_context(reader.archive)
+        reader.read()
+        parts = {each.name: link.target for each, link in reader.parser.find_sheets()}
+    sheets = reader.wb.worksheets
     chosen = _only_table(sheets, name) if sheet is None else _named(sheets, sheet, name)
     if len(sheets) > 1:
         name = f"{name}, sheet {shown(chosen.title)}"
-    with _reporting_damage(name), chosen._get_source() as xml:
+    with _reporting_damage(name), reader.archive.open(parts[chosen.title]) as xml:
         marks = find_marks(xml)
     return headed_source(name, _as_shown(_records(chosen, name), marks), header_row)
 
@@ -103,7 +107,7 @@ def _as_shown(records: Iterator[Record], marks: SheetMarks) -> Iterator[Record]:
     for record in records:
         number, cells = record.number, record.cells
         for column in marks.no_result.get(number, ()):
-            _put(cells, column, NO_RESULT)
+            _put(cells, column, _NO_RESULT)
         merged = {column: span for column, span in merged.items() if span[0] >= number}
         if merged and filled(cells):  # Else the merge only makes one row taller.
             for column, (_, value) in merged.items():
@@ -123,7 +127,7 @@ def _value(cell: Any) -> object:
     if value is None:
         return None
     if cell.data_type == "e":
-        return FormulaError(value)
+        return Unreadable(f"the spreadsheet error {value}")
     if isinstance(value, str):
         return unescape(value)  # Excel writes a carriage return as _x000D_.
     if cell.data_type == "n" and (padding := _PADDED_FORMAT.fullmatch(cell.number_format)):

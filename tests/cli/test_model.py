@@ -14,6 +14,11 @@ from tests.cli.support import LABELS, WINDOW, WORDS, names_of, save_model, write
 CALIBRATION = Path("model/conformal.safetensors")
 
 
+def edit(name, old, new):
+    path = Path("model", name)
+    path.write_text(path.read_text().replace(old, new))
+
+
 def library_predictor(texts):
     score = ct.InteractionScore(label_names=LABELS).fit(target=texts.train[1])
     return ct.ConformalPredictor(score).calibrate(*texts.calibration)
@@ -167,12 +172,26 @@ def test_a_model_without_a_trained_head_is_refused(run, texts):
         (lambda: Path("model/model.safetensors").write_bytes(b"short"), "cannot load model"),
         (lambda: [path.unlink() for path in Path("model").glob("tokenizer*")], "no tokenizer"),
         (lambda: CALIBRATION.write_bytes(CALIBRATION.read_bytes()[:-9]), "damaged"),
+        (lambda: Path("model/tokenizer.json").write_text("{}"), "cannot load model"),
+        (lambda: edit("config.json", '"hidden_size": 16', '"hidden_size": "x"'), "cannot load model"),
+        (lambda: edit("config.json", '"hidden_size": 16', '"hidden_size": 32'), "other shapes than its config.json"),
+        (lambda: edit("config.json", '"0": "cat"', '"5": "cat"'), "number the labels from 0"),
+        (lambda: edit("tokenizer.json", '"w3": 8', '"w3": 999'), "is its tokenizer the right one?"),
         (lambda: CALIBRATION.unlink(), "calibrate first"),
     ],
 )
 def test_a_broken_folder_is_explained(run, texts, damage, cause):
     damage()
     assert cause in run("predict --model model --data test.jsonl", status=1).err
+
+
+def test_text_that_is_not_unicode_is_read_as_in_a_file(run, texts):
+    write_jsonl(Path("one.jsonl"), [{"text": "w1 \udcff"}])
+    assert run("predict --model model --text", "w1 \udcff").out == run("predict --model model --data one.jsonl").out
+
+
+def test_flags_for_saved_outputs_are_not_ignored(run, texts):
+    assert "not go with --model" in run("calibrate --model model --data test.jsonl --label-names a,b", status=1).err
 
 
 def test_a_mistyped_folder_is_not_looked_up(run, texts):

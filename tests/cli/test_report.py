@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import math
 import re
 from html.parser import HTMLParser
 from pathlib import Path
@@ -164,12 +165,19 @@ def test_rows_without_labels_are_no_evidence(run, logits, report):
     assert found["coverage"] == 1 and "read it with care" in page.text and "No row has a label" in page.text
 
 
-def test_a_huge_volume_is_not_called_unbounded(run, report):
-    values = np.random.default_rng(0).normal(size=(100, 16)) * 1e40
+@pytest.mark.parametrize("scale", [1e40, 1e-45])
+def test_a_volume_beyond_floats_is_neither_unbounded_nor_zero(run, report, scale):
+    values = np.random.default_rng(0).normal(size=(100, 16)) * scale
     header = ",".join(f"{kind}_{number}" for kind in ("pred", "target") for number in range(8))
     np.savetxt("test.csv", values, delimiter=",", header=header)
     run("calibrate --data test.csv --hold-out 0.3")
-    assert "Median volume over 10³⁰⁸" in report()[1].text
+    found, page = report()
+    log_volume = run("predict --data test.csv").rows[0]["log_volume"]
+    assert found["size"]["log_median"] == pytest.approx(log_volume, abs=1e-3) and abs(log_volume) > 709
+    power = math.floor(log_volume / math.log(10))
+    assert f"e{power:+}, mean" in run("evaluate --data test.csv").out
+    assert "× 10" + str(power).translate(str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")) in " ".join(page.text.split())
+    assert "unbounded" not in page.text
 
 
 def test_empty_and_whole_sets(run, logits, report):

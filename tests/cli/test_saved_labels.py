@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import conformal_torch as ct
 from tests.cli.support import LABELS, labelled_logits, logit_rows, names_of, write_csv, write_jsonl
@@ -77,6 +78,14 @@ def test_shifted_data_is_warned_of(run, logits, tmp_path):
     assert "shifted" in result.err
 
 
+def test_coverage_just_under_the_range_of_chance_is_not_called_fine(run, tmp_path):
+    rows = [{"logit_a": 1 + number / 1000, "labels": "a"} for number in range(199)]
+    run("calibrate --data", write_jsonl(tmp_path / "calibration.jsonl", rows))
+    least = stats.betabinom(300, 180, 20).ppf(0.025)
+    rows = [{"logit_a": 5 if number < least - 1 else -5, "labels": "a"} for number in range(300)]
+    assert "low, perhaps by chance" in run("evaluate --data", write_jsonl(tmp_path / "test.jsonl", rows)).out
+
+
 def test_explanations_have_confidence_and_exclusions(run, logits):
     run(CALIBRATE)
     rows = run("predict --data test.csv --explain").rows
@@ -140,7 +149,7 @@ def test_a_table_without_any_label_is_warned_of(run, logits, tmp_path):
     run(CALIBRATE)
     write_csv(tmp_path / "blank.csv", logit_rows(logits.test[0], np.zeros_like(logits.test[1])))
     for command in ("evaluate", "calibrate"):
-        assert "name it with --label-column" in run(f"{command} --data blank.csv").err
+        assert run(f"{command} --data blank.csv").err.count("name it with --label-column") == 1
     assert "no row of blank.csv has a label" in run("calibrate --train blank.csv --data test.csv", status=1).err
 
 
@@ -176,6 +185,56 @@ def test_other_labels_in_a_table_are_refused(run, logits):
     run(CALIBRATE)
     Path("other.csv").write_text(Path("test.csv").read_text().replace("logit_dog", "logit_owl"))
     assert "lacks 'dog' and adds 'owl'" in run("predict --data other.csv", status=1).err
+    pd.read_csv("test.csv").assign(logit_owl=0.0).to_csv("more.csv")
+    assert "it adds 'owl'" in run("predict --data more.csv", status=1).err
+
+
+def save_with_marks(logits, prefix, without=()):
+    table = pd.DataFrame(logits.calibration[0], columns=[f"logit_{name}" for name in LABELS])
+    table[[prefix + name for name in LABELS]] = logits.calibration[1].astype(int)
+    table.assign(pred_cat=1).drop(columns=list(without)).to_csv("marks.csv")
+
+
+@pytest.mark.parametrize("prefix", ["", "label_", "target_", "true_"])
+def test_true_labels_in_columns_of_their_own(run, logits, prefix):
+    run("calibrate --train calibration.csv --data test.csv")
+    expected = run("evaluate --data calibration.csv").out
+    save_with_marks(logits, prefix)
+    assert "warning" not in run("calibrate --train marks.csv --data test.csv").err
+    assert run("evaluate --data marks.csv").out == expected
+
+
+@pytest.mark.parametrize(
+    ("prefix", "without", "status", "cause"),
+    [
+        ("", "logit_dog", 0, "warning: marks.csv also has zeros and ones in 'dog', but"),
+        ("label_", "logit_dog", 1, "'label_dog' is for the unknown label"),
+        ("", "dog", 1, "has no column 'dog'"),
+        ("label_", "label_dog", 0, "warning: marks.csv has no 0/1 column for 'dog'"),
+    ],
+)
+def test_a_label_never_drops_out_silently(run, logits, prefix, without, status, cause):
+    save_with_marks(logits, prefix, [without])
+    assert cause in run("calibrate --data marks.csv", status=status).err
+
+
+def test_numbered_columns_go_by_their_number(run, tmp_path):
+    values = np.random.default_rng(0).normal(size=(20, 12))
+    rows = [
+        {"labels": (row > 0).tolist(), **{f"logit_{at}": row[at] for at in sorted(range(12), key=str)}}
+        for row in values
+    ]
+    write_jsonl(tmp_path / "sorted.jsonl", rows)
+    run("calibrate --data sorted.jsonl")
+    by_hand = np.sort(np.logaddexp(0, -np.abs(values)).sum(axis=1))[18]
+    assert ct.load("conformal.safetensors").threshold(0.1) == pytest.approx(by_hand)
+
+
+@pytest.mark.parametrize("rule", ["sets", "binary-relevance"])
+def test_the_size_of_the_whole_space_has_every_digit(run, tmp_path, rule):
+    write_jsonl(tmp_path / "wide.jsonl", [{"logits": [0] * 50, "labels": ["3"]}])
+    run(f"calibrate --data wide.jsonl --rule {rule}")
+    assert run("predict --data wide.jsonl --limit 1").rows[0]["size"] == 2**50
 
 
 def test_each_group_has_its_own_threshold_and_an_unseen_one_gets_everything(run, logits):

@@ -94,7 +94,9 @@ def test_rows_added_to_the_table_later_are_evaluated(run):
 
 def test_reusing_rows_is_warned_of(run):
     assert "voids the coverage guarantee" in run("calibrate --fit all.csv --data ./all.csv").err
-    assert "These are the calibration rows" in run("evaluate --data all.csv --json").json["warnings"][0]
+    assert (
+        "These rows were used to train, fit or calibrate" in run("evaluate --data all.csv --json").json["warnings"][0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -149,6 +151,17 @@ def test_one_table_becomes_a_report_in_two_commands(run):
             "--predictions p,q --targets y,z",
         ),
         ({"target_heat": "seen_heat", "target_cool": "seen_cool"}, "--targets seen_*"),
+        ({"target_heat": "seen_Heat", "target_cool": "seen_Cool"}, "--targets seen_*"),
+        (
+            {
+                f"{a}_{name}": f"y_{b}_{name}"
+                for a, b in (("pred", "pred"), ("target", "true"))
+                for name in ("heat", "cool")
+            },
+            "",
+        ),
+        ({}, "--predictions pred_heat,pred_cool"),
+        ({}, "--targets target_cool,target_heat"),
     ],
 )
 def test_columns_as_people_name_and_order_them(run, columns, flags):
@@ -159,6 +172,16 @@ def test_columns_as_people_name_and_order_them(run, columns, flags):
     pd.read_csv("test.csv")[order[::-1]].rename(columns=columns).to_csv("test.csv", index=False)
     run(f"calibrate --data all.csv {flags}")
     assert run("evaluate --data test.csv").out == expected
+
+
+def test_targets_and_predictions_without_a_partner(run):
+    table = pd.read_csv("all.csv")
+    table.drop(columns="pred_cool").to_csv("fewer.csv", index=False)
+    assert "no predictions for 'target_cool'" in run("calibrate --data fewer.csv").err
+    table.drop(columns="pred_heat").to_csv("other.csv", index=False)
+    assert "lacks 'heat' and adds 'cool'" in run("predict --data other.csv", status=1).err
+    table.rename(columns={"target_heat": "seen_cool", "target_cool": "seen_wind"}).to_csv("all.csv", index=False)
+    assert "cannot pair the predictions" in run("calibrate --data all.csv --targets seen_*", status=1).err
 
 
 def test_features_are_matched_by_name(run):
@@ -215,6 +238,7 @@ def test_unbounded_regions_are_valid_json(run):
         ("--features feature_a", "does not use --features"),
         ("--fit fit.csv --fit-share 0.5", "not both"),
         ("--score local-ellipsoid --features nothing", "no column 'nothing'"),
+        ("--hold-out 0.001", "holds out none of the 400 rows"),
         ("--device nonsense", "cannot use --device"),
     ],
 )

@@ -4,6 +4,7 @@ import gzip
 import re
 from datetime import date
 
+import pyarrow as pa
 import pytest
 
 from conformal_torch.tables import TableError, delimited, limits, lines, parquet, workbook
@@ -61,6 +62,11 @@ CASES = [
     ('{"x": [1, 2]}\n{"x": [1, 2]}\n{"x": [1]}', X, ", line 3: column 'x' holds 1 number, but each row needs 2"),
     (as_parquet([{"x": [1.0]}] * 2 + [{"x": [1.0, 2.0]}]), X, ", row 3: column 'x' holds 2 numbers, but each row"),
     (as_parquet([{"x": [1.0, 2.0]}, {"x": None}]), X, ", row 2: column 'x' is empty"),
+    (
+        as_parquet([{"id": pa.scalar(time, pa.timestamp("us"))} for time in (1, 2**62)]),
+        IDS,
+        ", row 2: column 'id' holds a timestamp[us] value that cannot be read",
+    ),
     ("id,x\n1,$5\n2,5 €\n", X, ", line 3: column 'x' holds '5 €', but other amounts are in $"),
     ("id,x\n1,-\n", X, ", line 2: column 'x' holds '-', which is not a number"),
     ("id,x\n1,[0.5 ... 1.5]\n", X, ", line 2: column 'x' holds '...': the array was shortened"),

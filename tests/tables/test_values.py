@@ -209,6 +209,13 @@ def test_merged_cells_count_in_each_of_their_rows(tmp_path):
     assert read(path, "numbers", "logit_*") == [[0, 1], [2, 3], [4, 5], [6, 7]]
 
 
+def test_marks_are_taken_from_the_chosen_sheet(tmp_path):
+    path = save(tmp_path, as_xlsx(lambda book: book["May"].append(["=B2"]), June=[["text"], ["a"]], May=[["text"]]))
+    assert read(path, "texts", sheet="June") == ["a"]
+    with pytest.raises(TableError, match="no saved result"):
+        read(path, "texts", sheet="May")
+
+
 def test_formula_without_a_result_is_not_an_empty_cell(tmp_path):
     def formula(workbook):
         workbook["data"]["B2"] = '=IF(A2<2,"cat","")'

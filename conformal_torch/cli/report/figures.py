@@ -103,7 +103,7 @@ def _sizes(evaluation: Evaluation) -> Axes:
 def _groups(evaluation: Evaluation) -> Axes:
     groups = evaluation.by_group[:_GROUPS]
     names = [group.name for group in groups]
-    return plots.coverage_by_group(
+    ax = plots.coverage_by_group(
         [group.coverage for group in groups],
         names,
         counts=[group.rows for group in groups],
@@ -111,6 +111,8 @@ def _groups(evaluation: Evaluation) -> Axes:
         alpha=evaluation.alpha,
         ax=_axes(_width_beside(names, 4.4), 1.2 + 0.32 * len(groups)),
     )
+    ax.locator_params(axis="x", nbins=5)
+    return ax
 
 
 def _regions(evaluation: Evaluation) -> Axes:

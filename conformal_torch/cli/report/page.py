@@ -46,8 +46,7 @@ def write_report(path: str | os.PathLike[str], evaluation: Evaluation) -> None:
     )
     filters = wording.percent, wording.level, wording.number, wording.p_value
     environment.filters.update({each.__name__: each for each in filters}, thousands="{:,}".format)
-    sizes = partial(_sizes, evaluation)
-    environment.filters.update(sizes=sizes, size=lambda value: sizes(size_text(value)))
+    environment.filters.update(powers=wording.powers, size=lambda log: wording.powers(size_text(log)))
     environment.globals.update(
         e=evaluation,
         measure="Recall" if evaluation.rule == "recall" else "Coverage",
@@ -60,11 +59,6 @@ def write_report(path: str | os.PathLike[str], evaluation: Evaluation) -> None:
     page = template.render(verdict=_verdict(evaluation), figures=draw_figures(evaluation))
     with replacing(path) as temporary:
         temporary.write_text(page, encoding="utf-8", errors="replace")
-
-
-def _sizes(evaluation: Evaluation, text: str) -> str:
-    """A volume in a hundred targets overflows a float, although the region is bounded."""
-    return wording.powers(text if evaluation.size.whole_space else text.replace("unbounded", "over 10³⁰⁸"))
 
 
 def _verdict(evaluation: Evaluation) -> str:
