@@ -9,6 +9,18 @@
 #include "elementary.h"
 
 namespace conformal {
+
+// A loop over millions of records lets its caller stop it, by throwing from `check`, after each this many.
+inline constexpr size_t kRecordsBetweenChecks = 1 << 20;
+
+template <class Check, class Visit>
+void for_each_index(size_t count, const Check& check, Visit visit) {
+  for (size_t i = 0;; check()) {
+    for (const size_t end = std::min(count, i + kRecordsBetweenChecks); i < end; ++i) visit(i);
+    if (i == count) return;
+  }
+}
+
 namespace detail {
 
 inline constexpr int kIndexBits = 8, kRankedBits = 31 - kIndexBits, kMaxDigitBits = 11;
@@ -39,20 +51,21 @@ CONFORMAL_VECTORISED void order_by_rank(const Record* from, size_t count, Key ke
 }
 
 // Two counting passes over keys of 2 * `bits` bits.
-template <class Record>
-void order_by_digits(const Record* from, size_t count, Key key, int bits, Record* scratch, Record* to) {
+template <class Record, class Check>
+void order_by_digits(const Record* from, size_t count, Key key, int bits, Record* scratch, Record* to,
+                     const Check& check) {
   const uint32_t buckets = 1u << bits;
   std::array<uint32_t, 1 << kMaxDigitBits> low, high;
   std::fill_n(low.begin(), buckets, 0);
   std::fill_n(high.begin(), buckets, 0);
-  for (size_t i = 0; i < count; ++i) ++low[key(from[i]) & (buckets - 1)], ++high[key(from[i]) >> bits];
+  for_each_index(count, check, [&](size_t i) { ++low[key(from[i]) & (buckets - 1)], ++high[key(from[i]) >> bits]; });
   for (uint32_t bucket = 0, low_start = 0, high_start = 0; bucket < buckets; ++bucket) {
     const uint32_t low_count = low[bucket], high_count = high[bucket];
     low[bucket] = low_start, high[bucket] = high_start;
     low_start += low_count, high_start += high_count;
   }
-  for (size_t i = 0; i < count; ++i) scratch[low[key(from[i]) & (buckets - 1)]++] = from[i];
-  for (size_t i = 0; i < count; ++i) to[high[key(scratch[i]) >> bits]++] = scratch[i];
+  for_each_index(count, check, [&](size_t i) { scratch[low[key(from[i]) & (buckets - 1)]++] = from[i]; });
+  for_each_index(count, check, [&](size_t i) { to[high[key(scratch[i]) >> bits]++] = scratch[i]; });
 }
 
 template <class Record>
@@ -75,8 +88,8 @@ void insertion_sort(const Record* from, size_t count, Record* to) {
 }  // namespace detail
 
 // Stable. `from` has room for 2 * `count` records, which it loses. Costs differ by less than 2^63; `count` < 2^32.
-template <class Record>
-void sort_by_cost(Record* from, size_t count, Record* to) {
+template <class Record, class Check>
+void sort_by_cost(Record* from, size_t count, Record* to, const Check& check) {
   using namespace detail;
   if (count <= 8) return insertion_sort(from, count, to);
 
@@ -87,10 +100,10 @@ void sort_by_cost(Record* from, size_t count, Record* to) {
   if (few) {
     order_by_rank(from, count, key, to);
   } else {
-    order_by_digits(from, count, key, digit_bits, from + count, to);
+    order_by_digits(from, count, key, digit_bits, from + count, to, check);
   }
 
-  for (size_t i = 1; i < count; ++i) {
+  for (size_t i = 1, next_check = kRecordsBetweenChecks; i < count; ++i) {
     if (to[i - 1].cost <= to[i].cost) [[likely]] {
       continue;
     }
@@ -98,7 +111,8 @@ void sort_by_cost(Record* from, size_t count, Record* to) {
     while (first > 0 && key(to[first - 1]) == key(to[i])) --first;
     while (end < count && key(to[end]) == key(to[i])) ++end;
     std::copy(to + first, to + end, from);
-    sort_by_cost(from, end - first, to + first);
+    sort_by_cost(from, end - first, to + first, check);
+    if (end >= next_check) check(), next_check = end + kRecordsBetweenChecks;
     i = end - 1;
   }
 }

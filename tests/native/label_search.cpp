@@ -124,7 +124,19 @@ void check_large(int seed, Worker& worker) {
   CHECK(std::ranges::min(on) >= to_score(problem.costs.floor));
 }
 
+// Sorting millions of members takes seconds, so each pass over them must offer to stop.
+void check_long_sort(int seed) {
+  std::mt19937_64 random(seed);
+  const size_t count = kRecordsBetweenChecks + 1000;
+  std::vector<Record> records(2 * count), sorted(count);
+  for (Record& record : records) record.cost = static_cast<Cost>(random() >> 4);
+  int checks = 0;
+  sort_by_cost(records.data(), count, sorted.data(), [&] { ++checks; });
+  CHECK(checks >= 4 && std::ranges::is_sorted(sorted, {}, &Record::cost));
+}
+
 int main() {
+  check_long_sort(0);
   constexpr int kSmall = 3000, kLarge = 32;
   share_rows(
       kSmall + kLarge, 2, [] { return false; },

@@ -91,7 +91,7 @@ class Batch {
     std::vector<Blocks<Record>> by_thread(std::clamp<size_t>(rows_, 1, std::max(threads_, 1)));
     std::atomic<size_t> threads_started{0}, total{0};
     share_rows_without_gil(rows_, threads_, [&](Worker& worker) {
-      Lister lister(mu_, outputs_, too_many);
+      Lister lister(mu_, outputs_, too_many, [&] { worker.check(); });
       Blocks<Record> blocks;
       const size_t thread = threads_started++;
       for (int64_t row; worker.next(row);) {

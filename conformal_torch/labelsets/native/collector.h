@@ -1,6 +1,7 @@
 // Keeps the best members that a search offers, in 16 bytes each however many labels there are.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <stdexcept>
 #include <vector>
@@ -55,6 +56,8 @@ class Collector {
  public:
   // Finding this many members, short of `keep`, throws TooMany.
   size_t too_many = SIZE_MAX;
+  // Called now and then while millions of members are put in order. It may throw.
+  std::function<void()> check = [] {};
 
   // Falls once `keep` members are known: only a strictly better one is then worth finding, so ties end a search.
   Cost threshold = 0;
@@ -128,7 +131,7 @@ class Collector {
     stems_.set_size(stems_in_use_);
     members_.spare(found);
     Record* place = out.spare(found + stems_.size());
-    sort_by_cost(members_.begin(), found, place);
+    sort_by_cost(members_.begin(), found, place, check);
     if (full() || found > limit) drop_unused_stems({place, count});
     std::ranges::copy(stems_, place + count);
     out.keep(count + stems_.size());
@@ -146,11 +149,20 @@ class Collector {
     }
   }
 
-  void trim() {
+  [[gnu::noinline]] void trim() {
     if (!full()) throw TooMany();
-    std::ranges::nth_element(members_, members_.begin() + keep_ - 1, {}, &Record::cost);
+    Record* const last = members_.begin() + keep_ - 1;
+    if (members_.size() < kRecordsBetweenChecks) {
+      std::ranges::nth_element(members_, last, {}, &Record::cost);
+    } else {
+      size_t reads = 0;
+      std::ranges::nth_element(members_, last, {}, [&](const Record& member) {
+        if (++reads % kRecordsBetweenChecks == 0) check();
+        return member.cost;
+      });
+    }
     members_.set_size(keep_);
-    const Cost worst = members_[keep_ - 1].cost;
+    const Cost worst = last->cost;
     threshold = worst <= enough_ ? kBelowEverything : worst - 1;
     trim_at_ = keep_ + 1 + keep_ / 2;
   }
@@ -158,23 +170,22 @@ class Collector {
   void drop_unused_stems(std::span<Record> members) {
     constexpr int32_t kUsed = 0;
     renumbered_.assign(stems_.size(), kNoStem);
-    for (const Record& member : members) {
-      for (int32_t stem = member.stem; stem != kNoStem && renumbered_[stem] != kUsed; stem = stems_[stem].stem) {
-        renumbered_[stem] = kUsed;
-      }
-    }
+    for_each_index(members.size(), check, [&](size_t member) {
+      int32_t stem = members[member].stem;
+      for (; stem != kNoStem && renumbered_[stem] != kUsed; stem = stems_[stem].stem) renumbered_[stem] = kUsed;
+    });
     const auto renumber = [&](Record& record) {
       record.stem = record.stem == kNoStem ? kNoStem : renumbered_[record.stem];
     };
     int32_t kept = 0;
-    for (size_t stem = 0; stem < stems_.size(); ++stem) {
-      if (renumbered_[stem] != kUsed) continue;
+    for_each_index(stems_.size(), check, [&](size_t stem) {
+      if (renumbered_[stem] != kUsed) return;
       renumber(stems_[stem]);
       stems_[kept] = stems_[stem];
       renumbered_[stem] = kept++;
-    }
+    });
     stems_.set_size(kept);
-    std::ranges::for_each(members, renumber);
+    for_each_index(members.size(), check, [&](size_t member) { renumber(members[member]); });
   }
 
   size_t keep_ = 1, trim_at_ = 1, stems_in_use_ = 0;

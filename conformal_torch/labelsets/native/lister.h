@@ -16,9 +16,11 @@ struct Listed {
 
 class Lister {
  public:
-  Lister(const Interactions& mu, const Outputs& outputs, size_t too_many = SIZE_MAX)
+  Lister(
+      const Interactions& mu, const Outputs& outputs, size_t too_many = SIZE_MAX, std::function<void()> check = [] {})
       : mu_(mu), outputs_(outputs), best_(mu), ecp_(mu), pbecp_(ecp_) {
     found_.too_many = too_many;
+    found_.check = std::move(check);
   }
 
   // Appends the row's records to `out`.

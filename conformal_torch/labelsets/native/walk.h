@@ -138,7 +138,7 @@ class Walk {
       count += candidate.cost <= slack;
     }
     lists_.set_size(count);
-    sort_by_cost(unsorted, count, list);
+    sort_by_cost(unsorted, count, list, [] {});
     labels_.clear(), least_.clear();
     Label* labels = labels_.spare(count);
     Cost* least = least_.spare(count);
