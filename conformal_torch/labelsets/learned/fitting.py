@@ -33,6 +33,7 @@ _DRAWS, _LEAST_DRAWS = 48, 12  # For each row, from the catalogue and again from
 _FOLDS = 4
 _CELLS_AT_ONCE = 1 << 20
 
+_USUAL_LOGIT, _LARGEST_LOGIT = 5.0, 5000.0  # In size, of a true label.
 _FEW_ROWS = 20
 _NORMALISER_RIDGE = 10.0
 
@@ -75,12 +76,19 @@ def fit_model(
     if len(truth):
         rows, draws = _affordable(truth, c)
         folds = _folds(outputs, truth, train, rng.permutation(len(truth)), rows)
+        terms = terms.rescaled(_first_scale(outputs[truth.owners, truth.labels]), 0.0)
         terms = terms.rescaled(*_fit_labels(folds, terms, [LOGIT, ONE], rng).tolist())
         proposal = replace(weights, shared=weights.shared.copy())
         proposal.shared[terms.labels] = _fit_labels(folds, terms, terms.labels, rng)
         weights = _fit_joint(folds, terms, proposal, draws, rng)
     refuse_divergence(weights.shared, weights.of_labels, *weights.stack, weights.normaliser)
     return terms.joint_model(LabelStatistics(everything, c), weights)
+
+
+def _first_scale(true_outputs: np.ndarray) -> float:
+    """Features clip the logits, so those of a very overconfident model have to shrink before anything is fitted."""
+    sizes = np.abs(true_outputs).clip(_USUAL_LOGIT, _LARGEST_LOGIT)
+    return _USUAL_LOGIT / float(np.median(sizes.astype(np.float64))) if len(sizes) else 1.0
 
 
 def _affordable(truth: Combinations, n_labels: int) -> tuple[int, int]:

@@ -70,7 +70,9 @@ class Terms:
         return cls(np.unique([1, 2, *np.maximum(usual, 1)]), probabilities)
 
     def rescaled(self, scale: float, shift: float) -> Self:
-        return type(self)(self.knots, self._reading[0], scale, shift)
+        """Reading `scale` times the logits that these terms read, plus `shift`."""
+        probabilities, old_scale, old_shift = self._reading
+        return type(self)(self.knots, probabilities, scale * old_scale, scale * old_shift + shift)
 
     def default(self, n_labels: int) -> Weights:
         """The weights that give `InteractionScore()`."""

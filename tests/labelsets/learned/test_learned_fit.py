@@ -46,7 +46,7 @@ def test_scores_are_nearly_normalised():
     assert totals.abs().mean() < 0.15
 
 
-@pytest.mark.parametrize(("scale", "shift"), [(0.1, 0.0), (5.0, 0.0), (1.0, 4.0)])
+@pytest.mark.parametrize(("scale", "shift"), [(0.1, 0.0), (5.0, 0.0), (200.0, 0.0), (1.0, 4.0)])
 def test_badly_calibrated_logits_give_sets_as_small(scale, shift):
     logits, labels = topic_rows(300, 12, 0)
     score = ct.LearnedInteractionScore()

@@ -80,7 +80,7 @@ class Features {
   }
 
  private:
-  static constexpr float kMaxOutput = 60.0f, kMaxLogit = 30.0f, kLeastProbability = 1e-9f;
+  static constexpr float kMaxOutput = 1e5f, kMaxLogit = 30.0f, kLeastProbability = 1e-9f;
 
   LANE_KERNEL void summarise() {
     Floats top, expected{};
