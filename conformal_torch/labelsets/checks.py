@@ -49,14 +49,15 @@ def checked_names(names: Iterable[str] | None, n_labels: int | None = None) -> l
 def checked_outputs(preds: Array, n_labels: int, inputs: str, *, copy: bool = False) -> Tensor:
     """Logits or probabilities as contiguous float32 or float64 `[B, c]` on the CPU, with no loss of precision."""
     preds = _matrix(as_tensor(preds, "preds"), "preds", n_labels)
+    if preds.layout != torch.strided:
+        raise ValueError("preds is sparse, but must be dense, with an output for every label")
     dtype = torch.float32 if preds.is_floating_point() and preds.element_size() <= 4 else torch.float64
     outputs = preds.to("cpu", dtype).contiguous()
     if outputs.numel() == 0:
         return outputs
     if copy and outputs.data_ptr() == preds.data_ptr():
-        outputs = torch.from_numpy(
-            outputs.numpy().copy()
-        )  # NumPy asks for huge pages, which fill several times faster.
+        # NumPy asks for huge pages, which fill several times faster.
+        outputs = torch.from_numpy(outputs.numpy().copy())
     smallest = outputs.numpy().min()
     if np.isnan(smallest):
         refuse_rows(outputs.isnan(), "preds has NaN")
@@ -67,48 +68,51 @@ def checked_outputs(preds: Array, n_labels: int, inputs: str, *, copy: bool = Fa
 
 def checked_target(target: Array, rows: int, n_labels: int) -> Tensor:
     """0/1 labels, dense or sparse, as contiguous bool `[rows, n_labels]` on the CPU."""
-    if _is_sparse(target):
-        lists = label_lists(target)
-        target = torch.zeros(len(lists.starts) - 1, lists.n_labels, dtype=torch.bool)
-        target[torch.repeat_interleave(lists.starts.diff()), lists.labels.long()] = True
-    target = _matrix(as_tensor(target, "target"), "target", n_labels)
+    target = _matrix(dense_or_coo(target, "target"), "target", n_labels)
     if len(target) != rows:
         raise ValueError(f"target has shape {tuple(target.shape)}, but preds has shape {(rows, n_labels)}")
-    return _binary(target.cpu(), "target").contiguous()
+    if not target.is_sparse:
+        return _binary(target, "target").contiguous()
+    dense = torch.zeros(rows, n_labels, dtype=torch.bool)
+    dense[_ones(target, "target")] = True
+    return dense
 
 
 def label_lists(target: Array, name: str = "target") -> LabelLists:
     """0/1 labels `[n, c]`, dense or sparse (torch or SciPy), without ever making a sparse matrix dense."""
-    if hasattr(target, "tocoo"):
-        entries = target.tocoo()
-        _refuse_shape(entries.shape, name)
-        places = torch.from_numpy(np.stack([entries.row, entries.col]).astype(np.int64))
-        target = torch.sparse_coo_tensor(places, as_tensor(entries.data, name), entries.shape, check_invariants=True)
-    target = as_tensor(target, name).cpu()
-    _refuse_shape(tuple(target.shape), name)
-    if target.layout == torch.strided:
-        rows, labels = _binary(target, name).nonzero(as_tuple=True)
-    else:
-        entries = target.to_sparse_coo().coalesce()
-        rows, labels = entries.indices()
-        values = entries.values()
-        bad_rows = torch.zeros(len(target), dtype=torch.bool)
-        bad_rows[rows[(values != 0) & (values != 1)]] = True
-        refuse_rows(bad_rows, f"{name} {_NOT_BINARY}")
-        rows, labels = rows[values != 0], labels[values != 0]
+    target = dense_or_coo(target, name)
+    if target.ndim != 2 or target.shape[1] == 0:
+        raise ValueError(f"{name} has shape {tuple(target.shape)}, but must be a 0/1 matrix of shape (rows, labels)")
+    if target.shape[1] > MAX_LABELS:
+        raise ValueError(f"{name} has {target.shape[1]:,} labels, and the limit is {MAX_LABELS:,}")
+    rows, labels = _ones(target, name)
     starts = torch.searchsorted(rows.contiguous(), torch.arange(len(target) + 1))
     return LabelLists(starts, labels.int().contiguous(), target.shape[1])
 
 
-def _is_sparse(values: Array) -> bool:
-    return hasattr(values, "tocoo") or (isinstance(values, Tensor) and values.layout != torch.strided)
+def dense_or_coo(values: Array, name: str) -> Tensor:
+    """A tensor on the CPU. Every sparse layout of torch and SciPy becomes COO, with each place listed at most once."""
+    if hasattr(values, "tocoo"):
+        entries = values.tocoo()
+        if entries.ndim != 2:
+            raise ValueError(f"{name} has shape {entries.shape}, but must be a matrix")
+        places = torch.from_numpy(np.stack([entries.row, entries.col]).astype(np.int64))
+        values = torch.sparse_coo_tensor(places, as_tensor(entries.data, name), entries.shape, check_invariants=True)
+    tensor = as_tensor(values, name).cpu()
+    if tensor.layout == torch.strided:
+        return tensor
+    return tensor.to_dense() if tensor.dense_dim() else tensor.to_sparse_coo().coalesce()
 
 
-def _refuse_shape(shape: tuple[int, ...], name: str) -> None:
-    if len(shape) != 2 or shape[1] == 0:
-        raise ValueError(f"{name} has shape {shape}, but must be a 0/1 matrix of shape (rows, labels)")
-    if shape[1] > MAX_LABELS:
-        raise ValueError(f"{name} has {shape[1]:,} labels, and the limit is {MAX_LABELS:,}")
+def _ones(target: Tensor, name: str) -> tuple[Tensor, ...]:
+    """The rows and the columns of the ones, in order."""
+    if not target.is_sparse:
+        return _binary(target, name).nonzero(as_tuple=True)
+    (rows, labels), values = target.indices(), target.values()
+    bad_rows = torch.zeros(len(target), dtype=torch.bool)
+    bad_rows[rows[(values != 0) & (values != 1)]] = True
+    refuse_rows(bad_rows, f"{name} {_NOT_BINARY}")
+    return rows[values != 0], labels[values != 0]
 
 
 def _matrix(values: Tensor, name: str, n_labels: int) -> Tensor:

@@ -18,6 +18,9 @@ from conformal_torch.state import State
 
 Phi = str | float | Callable[[Tensor], Tensor]
 
+# Torch rounds the last few elements of each thread's share differently. Whole vectors on one thread avoid that.
+_VECTOR, _BLOCK = 64, 2**14
+
 
 class InteractionScore(LabelScore, kind="interaction_score"):
     """Σ φ(|ŷ − y|) + `weight` · Σ_{i≤j} μ_ij y_i y_j, for outputs ŷ `[B, c]` and a label combination y.
@@ -27,7 +30,7 @@ class InteractionScore(LabelScore, kind="interaction_score"):
             float64 tensors of errors in [0, 1]. A function cannot be saved. The paper uses `phi=2.0, weight=1.0`.
         weight: what the interactions count for.
         mu: a symmetric non-negative `[c, c]` matrix, in place of `fit`. `fit(target=train_labels)` sets μ to 1 for
-            labels that never occur together in training, else 0; `target` may be sparse (torch or SciPy).
+            labels that never occur together in training, else 0. Both may be sparse (torch or SciPy).
         inputs: `"logits"` or `"probabilities"`; never guessed.
         label_names: a name for each column.
 
@@ -94,9 +97,7 @@ class InteractionScore(LabelScore, kind="interaction_score"):
         if not callable(self._phi):
             power = 0.0 if isinstance(self._phi, str) else self._phi
             return PairwiseSearch.of_outputs(outputs, self._interactions, probabilities=probabilities, power=power)
-        outputs = outputs.double()
-        errors = (outputs, 1 - outputs) if probabilities else (outputs.sigmoid(), (-outputs).sigmoid())
-        off, on = (to_units(_apply(self._phi, each)) for each in errors)
+        off, on = _costs_of_function(self._phi, outputs, probabilities)
         cheaper = torch.minimum(off, on)
         rough = cheaper.double().sum(dim=1)  # The integer sum wraps around where this one is out of range.
         floors = torch.where(rough.abs() < 2 * _search.MAX_UNITS, cheaper.sum(dim=1), to_units(rough * _search.UNIT))
@@ -134,11 +135,26 @@ def _checked_phi(phi: Phi) -> Phi:
     raise ValueError(f'phi must be "log", a positive number or an increasing function, got {phi!r}')
 
 
+def _costs_of_function(phi: Callable[[Tensor], Tensor], outputs: Tensor, probabilities: bool) -> Tensor:
+    """int64 `[2, B, c]`: each label's cost off and on, whatever its place in the batch."""
+    flat = outputs.flatten()
+    padded = torch.cat([flat, flat[:1].repeat(-len(flat) % _VECTOR)])
+    costs = torch.empty(2, len(padded), dtype=torch.int64)
+    for start in range(0, len(padded), _BLOCK):
+        block = padded[start : start + _BLOCK].double()
+        errors = (block, 1 - block) if probabilities else (block.sigmoid(), (-block).sigmoid())
+        costs[:, start : start + _BLOCK] = torch.stack([to_units(_apply(phi, each)) for each in errors])
+    return costs[:, : len(flat)].reshape(2, *outputs.shape)
+
+
 def _apply(phi: Callable[[Tensor], Tensor], errors: Tensor) -> Tensor:
     try:
         costs = as_tensor(phi(errors.clone()), "the result of phi")
     except (TypeError, RuntimeError, ValueError) as error:
-        raise ValueError(f"phi must take a tensor of errors and return a tensor of costs: {error}") from error
+        raise ValueError(
+            f"phi must take a tensor of errors and return a tensor of costs, but failed with: {error}. "
+            "Wrap a function of one number in numpy.vectorize"
+        ) from error
     if costs.shape != errors.shape:
         raise ValueError(f"phi turned errors of shape {tuple(errors.shape)} into shape {tuple(costs.shape)}")
     if costs.isnan().any():

@@ -1,19 +1,22 @@
 """The interaction matrix μ, kept sparse: one value for most pairs, and a list of the pairs that differ."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array, as_tensor
+from conformal_torch.inputs import Array
 from conformal_torch.labelsets import _search
-from conformal_torch.labelsets.checks import LabelLists
+from conformal_torch.labelsets.checks import LabelLists, dense_or_coo
 from conformal_torch.state import State, Storable
 
 MAX_PAIRS = 500_000_000
 """Of labels that occur together, counting each pair in both orders: 2 GB."""
 _MAX_DENSE_LABELS = 16_384
+_SAMPLED_LINES = 256
 
 
 @dataclass(frozen=True)
@@ -46,28 +49,25 @@ class Penalty(Storable, kind="penalty"):
 
     @classmethod
     def from_matrix(cls, mu: Array) -> Self:
-        """From any symmetric non-negative matrix, dense or a sparse tensor."""
-        mu = as_tensor(mu, "mu").cpu()
+        """From any symmetric non-negative matrix, dense or sparse (torch or SciPy)."""
+        mu = dense_or_coo(mu, "mu")
         if mu.ndim != 2 or mu.shape[0] != mu.shape[1] or len(mu) == 0:
             raise ValueError(f"mu has shape {tuple(mu.shape)}, but must be square, with a row for each label")
-        entries = mu.to_sparse_coo().coalesce().double()
-        (rows, columns), values = entries.indices(), entries.values()
-        _refuse_entry(entries, ~values.isfinite(), "mu must be finite")
-        _refuse_entry(entries, values < 0, "mu must not be negative")
-        # Matrix products leave differences in the last bits, which are no reason to refuse. The upper triangle counts.
-        excess = ((entries - entries.t()).coalesce().abs() - 1e-6 * (entries + entries.t())).coalesce()
-        uneven = excess.indices()[:, excess.values() > 0]
-        if uneven.numel():
-            i, j = uneven[:, 0].tolist()
-            there, back = float(entries[i, j]), float(entries[j, i])
-            raise ValueError(f"mu must be symmetric, but mu[{i}, {j}] is {there:g} and mu[{j}, {i}] is {back:g}")
-        diagonal = torch.zeros(len(mu), dtype=torch.float64)
+        c, (rest, rows, columns, values) = len(mu), _entries(mu)
+        for bad, rule in ((~np.isfinite(values), "be finite"), (values < 0, "not be negative")):
+            if bad.any():
+                k = bad.argmax()
+                raise ValueError(f"mu must {rule}, but mu[{rows[k]}, {columns[k]}] is {values[k]:g}")
+        diagonal = np.full(c, rest)
         diagonal[rows[rows == columns]] = values[rows == columns]
-        upper = (rows < columns) & (values > 0)
-        rows, columns = torch.cat([rows[upper], columns[upper]]), torch.cat([columns[upper], rows[upper]])
-        order = (rows * len(mu) + columns).argsort()
-        starts = torch.searchsorted(rows[order], torch.arange(len(mu) + 1))
-        return cls(diagonal, 0.0, starts, columns[order].int(), values[upper].repeat(2)[order])
+        upper = rows < columns
+        keys = np.concatenate([rows[upper] * c + columns[upper], columns[upper] * c + rows[upper]])
+        order = keys.argsort()
+        keys, mirrored = keys[order], np.tile(values[upper], 2)[order]
+        _refuse_asymmetry(c, rest, (rows * c + columns)[rows != columns], values[rows != columns], keys, mirrored)
+        starts, others = np.searchsorted(keys, np.arange(c + 1) * c), (keys % c).astype(np.int32)
+        listed = map(torch.from_numpy, (starts, others, mirrored if mirrored.any() else np.empty(0)))
+        return cls(torch.from_numpy(diagonal), rest, *listed)
 
     def dense(self, labels: Tensor | None = None) -> Tensor:
         """float64: the whole matrix, or its rows and columns for the distinct `labels`."""
@@ -91,7 +91,29 @@ class Penalty(Storable, kind="penalty"):
         return cls(**state)
 
 
-def _refuse_entry(entries: Tensor, bad: Tensor, problem: str) -> None:
-    if bad.any():
-        i, j = entries.indices()[:, bad][:, 0].tolist()
-        raise ValueError(f"{problem}, but mu[{i}, {j}] is {float(entries.values()[bad][0]):g}")
+def _entries(mu: Tensor) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
+    """A common value, then the rows, columns and float64 values of all entries that may differ from it, in order."""
+    if mu.is_sparse:
+        rows, columns = mu.indices().numpy()
+        return 0.0, rows, columns, mu.values().double().numpy()
+    matrix = mu.double().numpy()
+    values, times = np.unique(matrix[:: len(mu) // _SAMPLED_LINES + 1], return_counts=True)
+    commonest = float(values[times.argmax()])
+    rest = commonest if 0 < commonest < math.inf else 0.0
+    rows, columns = (matrix != rest).nonzero()
+    return rest, rows, columns, matrix[rows, columns]
+
+
+def _refuse_asymmetry(
+    c: int, rest: float, keys: np.ndarray, values: np.ndarray, mirrored_keys: np.ndarray, mirrored_values: np.ndarray
+) -> None:
+    """Compares a matrix with the mirror of its upper triangle. Keys are ascending flat positions off the diagonal."""
+    every = keys if np.array_equal(keys, mirrored_keys) else np.union1d(keys, mirrored_keys)
+    given, mirrored = np.full((2, len(every)), rest)
+    given[np.searchsorted(every, keys)], mirrored[np.searchsorted(every, mirrored_keys)] = values, mirrored_values
+    # Matrix products leave differences in the last bits, which are no reason to refuse.
+    uneven = np.abs(given - mirrored) > 2e-6 * np.maximum(given, mirrored)
+    if uneven.any():
+        k = uneven.argmax()
+        j, i = divmod(every[k], c)
+        raise ValueError(f"mu must be symmetric, but mu[{i}, {j}] is {mirrored[k]:g} and mu[{j}, {i}] is {given[k]:g}")

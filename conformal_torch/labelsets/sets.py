@@ -1,8 +1,9 @@
 """The region of a multi-label classifier: for each row, a set of whole label combinations."""
 
+import operator
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
-from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -141,10 +142,21 @@ class LabelSets(Region):
 
     def label_p_values(self, *, workers: int | None = None, max_steps: int | None = None) -> LabelPValues:
         """Each label's best p-value with it on and with it off. They do not depend on the `alpha` of these sets."""
-        p_values = calibrated(self._p_values)
-        on, off, complete = self._search.minima(None, None, self._effort(workers, max_steps, _SEARCH_STEPS))
-        rows = torch.arange(len(self))[:, None].expand_as(on)
-        return LabelPValues(*map(self._here, (p_values(on, rows), p_values(off, rows), complete)))
+        effort, shape = self._effort(workers, max_steps, _SEARCH_STEPS), (len(self), self._search.n_labels)
+        if 16 * shape[0] * shape[1] > MEMORY_LIMIT:
+            raise ValueError(
+                f"p-values for {shape[0]:,} rows of {shape[1]:,} labels exceed the memory limit of "
+                f"{MEMORY_LIMIT >> 30} GiB: take fewer rows at a time, as in sets[:100]"
+            )
+        on, off = torch.empty(2, *shape, dtype=torch.float64)
+        complete, start = torch.empty(len(self), dtype=torch.bool), 0
+        for sets in self._parts(effort):
+            p_values, part = calibrated(sets._p_values), slice(start, start + len(sets))
+            lowest = sets._search.minima(None, None, effort)
+            rows = torch.arange(len(sets))[:, None].expand_as(lowest.on)
+            on[part], off[part], complete[part] = p_values(lowest.on, rows), p_values(lowest.off, rows), lowest.complete
+            start = part.stop
+        return LabelPValues(*map(self._here, (on, off, complete)))
 
     def explain(self, top: int = 5, *, workers: int | None = None, max_steps: int | None = None) -> list[Explanation]:
         """A summary of each row's set for a person to read, with its `top` best combinations. `print` one."""
@@ -158,7 +170,7 @@ class LabelSets(Region):
         return explanations
 
     def _parts(self, effort: Effort) -> Iterator["LabelSets"]:
-        """A few rows at a time, for methods that work with several numbers a label and return much less."""
+        """A few rows at a time, for methods that work with several numbers a label."""
         rows = max(effort.workers, _CELLS_AT_A_TIME // self._search.n_labels)
         if len(self) <= rows:
             return iter([self])
@@ -197,9 +209,10 @@ def _steps_for(members: int) -> int:
 
 
 def _whole_number(value: int, name: str, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}")
-    return min(int(value), _LARGEST)
+    with suppress(TypeError):
+        if not isinstance(value, bool) and operator.index(value) >= least:
+            return min(operator.index(value), _LARGEST)
+    raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}")
 
 
 def _of_selected_rows(p_values: PValues, selected: Tensor, scores: Tensor, rows: Tensor) -> Tensor:

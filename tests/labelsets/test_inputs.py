@@ -1,4 +1,5 @@
 import copy
+import math
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import scipy.sparse
 import torch
 
 import conformal_torch as ct
+from conformal_torch.state import encode
 
 TRAIN = np.array([[1, 1, 0, 0], [0, 1, 1, 0], [0, 0, 0, 0]])
 MU = [[0, 0, 1, 1], [0, 0, 0, 1], [1, 0, 0, 1], [1, 1, 1, 1]]
@@ -32,13 +34,42 @@ def listed(sets):
         np.asfortranarray,
         scipy.sparse.csr_matrix,
         scipy.sparse.csc_array,
+        scipy.sparse.dok_array,
         lambda target: torch.tensor(target).to_sparse(),
+        lambda target: torch.tensor(target).to_sparse(sparse_dim=1),
+        lambda target: torch.tensor(target).to_sparse_bsc((1, 2)),
         lambda target: torch.tensor(target).to_sparse_csr(),
     ],
 )
-def test_labels_in_any_form(form, score):
+def test_labels_and_mu_in_any_form(form, score):
+    assert ct.InteractionScore(mu=form(np.array(MU))).mu.tolist() == MU
     assert ct.InteractionScore().fit(target=form(TRAIN)).mu.tolist() == MU
     assert torch.equal(score.score(LOGITS, form(TRAIN[:2])), score.score(LOGITS, TRAIN[:2]))
+
+
+def test_a_dense_mu_keeps_only_the_pairs_that_differ_from_most():
+    fitted = ct.InteractionScore().fit(target=scipy.sparse.eye(300) + scipy.sparse.eye(300, k=1))
+    given = ct.InteractionScore(mu=fitted.mu)
+    assert torch.equal(given.mu, fitted.mu)
+    assert sum(tensor.nbytes for tensor in encode(given).tensors.values()) < 40 * 300
+
+
+def test_the_upper_triangle_counts_where_mu_is_symmetric_but_for_rounding():
+    mu = ct.InteractionScore(mu=[[0, 1, 1 + 1e-9], [1 - 1e-9, 0, 1], [1, 1, 0]]).mu
+    assert mu.tolist() == [[0, 1, 1 + 1e-9], [1, 0, 1], [1 + 1e-9, 1, 0]]
+
+
+def test_a_function_gives_a_row_the_same_score_in_any_batch():
+    score = ct.InteractionScore(lambda error: 1e6 * error**1.7, mu=MU)  # Large enough to show the last bit.
+    logits, target = np.random.default_rng(0).normal(size=(5000, 4)), np.ones((5000, 4))
+    alone = torch.cat([score.score(logits[[row]], target[[row]]) for row in range(0, 5000, 50)])
+    assert torch.equal(score.score(logits, target)[::50], alone)
+    assert len(score.region(logits[:0], 1.0).members()) == 0
+
+
+def test_a_count_can_be_the_limit(score):
+    sets = score.region(LOGITS, 4.0)
+    assert sets.members(sets.count().value.max()).complete.all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
@@ -72,12 +103,15 @@ def test_a_region_keeps_its_outputs(score):
     assert listed(sets) == listed(score.region(LOGITS, 4.0)) == listed(copy.deepcopy(sets))
 
 
-def test_bounds_and_explanations_of_a_batch_taken_in_parts():
+def test_answers_for_a_batch_taken_in_parts():
     logits = torch.randn(7, 300_000, generator=torch.Generator().manual_seed(0)) * 2 - 16
     score = ct.InteractionScore().fit(target=scipy.sparse.eye(300_000))
     sets = score.region(logits, score.lowest(logits) + 8.5)
     assert torch.equal(sets.bounds(workers=1)[1], logits >= -8.5)
     assert [len(each.possible) for each in sets.explain(workers=1)] == (logits >= -8.5).sum(dim=1).tolist()
+    predictor = ct.ConformalPredictor(score).calibrate_scores(sets.threshold, groups=range(7))
+    p_values = predictor.predict(logits, alpha=0.5, groups=range(7)).label_p_values(workers=1)
+    assert torch.equal(p_values.on > 0.5, logits >= -8.5) and (p_values.off == 1).all() and p_values.complete.all()
 
 
 def test_an_explanation_reads_well(score):
@@ -98,6 +132,8 @@ def test_an_explanation_reads_well(score):
         ),
         (lambda s: s.score(LOGITS, TRAIN), r"target has shape \(3, 4\), but preds has shape \(2, 4\)"),
         (lambda s: s.score(LOGITS[0], TRAIN[0]), r"must have shape \(rows, 4\)"),
+        (lambda s: s.score(LOGITS.to_sparse(), TRAIN[:2]), "must be dense"),
+        (lambda s: s.score(LOGITS, scipy.sparse.coo_array((10**7, 10**7))), "fitted on 4 labels"),
         (lambda s: s.score(LOGITS.log(), TRAIN[:2]), "preds has NaN"),
         (lambda s: s.score(LOGITS, TRAIN[:2] * 2), "other than 0 and 1"),
         (lambda s: s.fit(target=scipy.sparse.csr_array(TRAIN * 0.5)), "other than 0 and 1"),
@@ -111,9 +147,12 @@ def test_an_explanation_reads_well(score):
         (lambda s: ct.InteractionScore(mu=MU, inputs="probabilities").region(LOGITS, 1.0), r"outside \[0, 1\]"),
         (lambda s: ct.InteractionScore(mu=[[0, -1], [-1, 0]]), r"not be negative, but mu\[0, 1\] is -1"),
         (lambda s: ct.InteractionScore(mu=[[0, 1], [0, 0]]), r"symmetric, but mu\[0, 1\] is 1 and mu\[1, 0\] is 0"),
+        (lambda s: ct.InteractionScore(mu=scipy.sparse.eye(3, k=-1)), r"mu\[0, 1\] is 0 and mu\[1, 0\] is 1"),
+        (lambda s: ct.InteractionScore(mu=[[1, 1], [0, 1]]), r"mu\[0, 1\] is 1 and mu\[1, 0\] is 0"),
         (lambda s: ct.InteractionScore(mu=[[0, 1]]), "must be square"),
         (lambda s: ct.InteractionScore(mu=[[np.nan]]), "must be finite"),
         (lambda s: ct.InteractionScore(phi=-2.0), "phi must be"),
+        (lambda s: ct.InteractionScore(phi=math.sqrt), "numpy.vectorize"),
         (lambda s: ct.InteractionScore(phi=torch.neg), "increasing"),
         (lambda s: ct.InteractionScore(weight=-1), "weight must be"),
         (lambda s: ct.InteractionScore(inputs="auto"), "inputs must be"),

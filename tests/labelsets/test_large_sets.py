@@ -106,6 +106,20 @@ def test_output_beyond_the_memory_limit_is_refused():
     assert independent(3).region(torch.zeros(1000, 3), 1000.0).members(10**12).complete.all()
 
 
+def test_p_values_beyond_the_memory_limit_are_refused(monkeypatch):
+    sets = ct.ConformalPredictor(independent(100)).calibrate_scores(torch.ones(9)).predict(torch.zeros(10, 100))
+    monkeypatch.setattr("conformal_torch.labelsets.sets.MEMORY_LIMIT", 15_000)
+    with pytest.raises(ValueError, match="10 rows of 100 labels exceed the memory limit"):
+        sets.label_p_values()
+    assert sets[:9].label_p_values().complete.all()
+
+
+def test_more_than_a_million_best_members_come_in_order():
+    gains, limit = 2.0 ** -torch.arange(22.0).double(), 1_200_000  # Subset sums are the multiples of the smallest.
+    scores = independent(22).region(-gains[None], 1000.0).members(limit).scores(0)
+    assert torch.equal(scores - scores[0], torch.arange(limit) * gains[-1])
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("search", ["count", "members", "size", "label_bounds"])
 def test_ctrl_c_stops_a_search_that_would_never_end(search, workers):

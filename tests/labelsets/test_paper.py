@@ -4,7 +4,8 @@ from hypothesis import assume, given, settings
 
 import conformal_torch as ct
 from benchmarks.baseline_pbecp import pbecp
-from tests.labelsets.brute_force import ALGORITHMS, as_sets, cases
+from tests.labelsets.brute_force import ALGORITHMS, as_sets, cases, random_mu
+from tests.labelsets.pseudocode import Pseudocode
 
 
 def generated(case, algorithm):
@@ -25,6 +26,20 @@ def test_proposition_16_bounds_what_pbecp_generates(case):
     # The proposition assumes l1 = l0: the likely labels carry no penalty together.
     assume(case.threshold < np.inf and case.score.weight * case.mu[np.ix_(likely, likely)].sum() == 0)
     assert generated(case, "pbecp") <= (len(likely) - likely.sum() + 3) * len(case.members) + 1
+
+
+@pytest.mark.parametrize("algorithm", ["ecp", "caecp", "pbecp"])
+def test_each_algorithm_generates_as_many_vectors_as_its_pseudocode(algorithm):
+    rng = np.random.default_rng(0)
+    for labels in rng.integers(1, 8, 200):
+        probabilities, mu = rng.integers(17, size=labels) / 16, random_mu(rng, labels, "binary") / 4
+        score = ct.InteractionScore(2.0, 1.0, mu, "probabilities")
+        threshold = score.score([probabilities], [rng.random(labels) < 0.1 + 0.8 * probabilities]).item()
+        expected = Pseudocode(probabilities, mu, threshold)
+        getattr(expected, algorithm)()
+        assert score.region([probabilities], threshold).members(algorithm=algorithm).generated == len(
+            expected.generated
+        )
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
