@@ -50,10 +50,13 @@ _MODULE_OF = {
     "UnguaranteedCopula": "regression.copula_comparison",
     "load": "storage",
 }
+_SUBMODULES = ("callback", "metrics", "plots", "weights")
 __all__ = list(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"{__name__}.{name}")
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

@@ -13,7 +13,7 @@ predictor = ct.ConformalPredictor(ct.InteractionScore().fit(target=[[1, 0]])).ca
 predictor.predict([[1, 0]]).members()
 for name in ct.__all__:
     getattr(ct, name)
-from conformal_torch import plots
+plots = ct.plots
 heavy = {"lightning", "pytorch_lightning", "transformers", "torchmetrics", "matplotlib", "scipy", "sklearn", "pyarrow"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 

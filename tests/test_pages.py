@@ -36,9 +36,10 @@ def what_the_readme_takes_as_given():
     return {"MyModel": MyModel, "pl": pl, "train": train, "validation": validation, "test": test, "x": x[:4]}
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/getting-started.md", "docs/label-sets.md", "docs/learned-score.md"]
-)
+MANUAL = ["getting-started", "label-sets", "learned-score", "regression", "rules", "plots"]
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in MANUAL)])
 def test_examples_print_what_the_page_shows(page, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     names = what_the_readme_takes_as_given() if page == "README.md" else {}

@@ -42,8 +42,10 @@ def fitting_rows(
 
 def checked_preds(preds: Array, n_targets: int | None = None) -> Tensor:
     """float64 `[B, m]` from `[B, m]` or, for one target, `[B]`. It may share memory with `preds`."""
-    tensor = as_tensor(preds, "preds")
+    tensor = _dense(preds, "preds")
     shape = tuple(tensor.shape)
+    if shape == (0,) and n_targets is not None:  # An empty list does not say how wide its rows are.
+        tensor = tensor.reshape(0, n_targets)
     if tensor.ndim not in (1, 2) or shape[1:] == (0,):
         raise ValueError(f"preds has shape {shape}, but must be [rows, targets], or [rows] for one target")
     tensor = tensor[:, None] if tensor.ndim == 1 else tensor
@@ -58,9 +60,9 @@ def shaped_target(target: Array, preds: Tensor, *, candidates: bool = False) -> 
 
     With `candidates`, `[B, K, m]` passes too.
     """
-    tensor = as_tensor(target, "target")
+    tensor = _dense(target, "target")
     shape, (rows, m) = tuple(tensor.shape), preds.shape
-    tensor = tensor[:, None] if tensor.ndim == 1 else tensor
+    tensor = tensor.reshape(len(tensor), 1 if len(tensor) else m) if tensor.ndim == 1 else tensor
     if tensor.ndim not in ((2, 3) if candidates else (2,)) or (tensor.shape[0], tensor.shape[-1]) != (rows, m):
         many = f", or ({rows}, K, {m}) for K candidates a row" if candidates else ""
         raise ValueError(f"target has shape {shape}, but must have the shape of preds, {(rows, m)}{many}")
@@ -81,17 +83,24 @@ def checked_features(features: Array | None, preds: Tensor, n_features: int | No
     """`[B, d]` on the device of the checked `preds`, in the caller's dtype. Further dimensions are flattened."""
     if features is None:
         raise ValueError("this score depends on each row's features: pass features=, of shape [rows, features]")
-    tensor = as_tensor(features, "features")
+    tensor = _dense(features, "features")
     shape = tuple(tensor.shape)
     if shape[:1] != (len(preds),) or 0 in shape[1:]:
         raise ValueError(f"features has shape {shape}, but must have one or more for each of the {len(preds)} rows")
-    if tensor.layout != torch.strided:
-        raise ValueError("features is sparse, but must be dense: call to_dense() on it")
+    if shape == (0,) and n_features is not None:
+        tensor = tensor.reshape(0, n_features)
     tensor = tensor[:, None] if tensor.ndim == 1 else tensor.flatten(1)
     if n_features is not None and tensor.shape[1] != n_features:
         raise ValueError(f"features has shape {shape}, but the score was fitted on {n_features} features")
     _refuse_bad_values(tensor, "features")
     return tensor.to(preds.device)
+
+
+def _dense(values: Array, name: str) -> Tensor:
+    tensor = as_tensor(values, name)
+    if tensor.layout != torch.strided:
+        raise ValueError(f"{name} is sparse, but must be dense: call to_dense() on it")
+    return tensor
 
 
 def _in_range(values: Tensor) -> bool:

@@ -161,3 +161,14 @@ def test_a_fit_that_is_refused_keeps_the_old_one():
 def test_misuse_is_explained(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("score", [ct.EllipsoidScore(ct.LocalCovariance(5)), ct.CopulaScore()], ids=repr)
+def test_empty_lists_are_an_empty_batch_and_sparse_rows_are_refused(score):
+    rows = noisy_rows(30)
+    score.fit(**rows)
+    region = score.region([], 1.0, features=[])
+    assert region.contains([]).shape == region.log_size().shape == score.score([], [], features=[]).shape == (0,)
+    for name in ("preds", "target"):
+        with pytest.raises(ValueError, match=f"{name} is sparse"):
+            score.score(**rows | {name: rows[name].to_sparse()})
