@@ -60,13 +60,14 @@ def _reporting_damage(name: str) -> Iterator[None]:
         raise TableError(f"{name}: the Parquet file is damaged or cut short ({str(error).strip()})") from None
 
 
-def _row_bytes(metadata: pq.FileMetaData) -> int:
-    """About the size of a row in memory, from the first row group."""
-    if not metadata.num_row_groups:
+def _row_bytes(file: pq.ParquetFile) -> int:
+    """About the size of a row in memory. Not from the columns' metadata: if that is damaged, pyarrow aborts."""
+    first = next(file.iter_batches(1, use_threads=False), None)
+    if first is None:
         return 1
-    group = metadata.row_group(0)
-    values = sum(group.column(index).num_values for index in range(group.num_columns))
-    return max(8 * values, group.total_byte_size) // max(group.num_rows, 1) + 1
+    group = file.metadata.row_group(0)
+    decoded = sum(column.nbytes for column in first.columns if not pa.types.is_dictionary(column.type))
+    return max(decoded, group.total_byte_size // max(group.num_rows, 1)) + 1
 
 
 def read_parquet(stream: BinaryIO, name: str) -> Source:
@@ -75,7 +76,8 @@ def read_parquet(stream: BinaryIO, name: str) -> Source:
         file = pq.ParquetFile(stream, buffer_size=1 << 14, pre_buffer=False)
         columns = [as_text(column) for column in file.schema_arrow.names]
     check_columns(len(columns), name)
-    most_rows = max(4 * BATCH_CHARACTERS // _row_bytes(file.metadata), 1)
+    with _reporting_damage(name):
+        most_rows = max(4 * BATCH_CHARACTERS // _row_bytes(file), 1)
 
     def blocks(rows: int) -> Iterator[Block]:
         first = 1

@@ -3,7 +3,6 @@
 import re
 import warnings
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
@@ -50,7 +49,7 @@ def _reporting_damage(name: str) -> Iterator[None]:
             # About styles and extensions that would be lost if the workbook were saved again.
             warnings.filterwarnings("ignore", module="openpyxl")
             yield
-    except (zipfile.BadZipFile, zlib.error, LookupError, OSError, SyntaxError, TypeError, ValueError) as error:
+    except Exception as error:  # Damage raises whatever zipfile, zlib or the XML parser happens to.
         raise TableError(
             f"{name}: is a zip file, but not a whole xlsx workbook ({error}). Unpack it, or save it as .xlsx or CSV"
         ) from None

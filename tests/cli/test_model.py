@@ -101,6 +101,13 @@ def test_the_advice_to_recalibrate_keeps_the_method(run, texts, flags):
     assert f"HELD_OUT_ROWS {flags} " in run("predict --model model --data test.jsonl", status=1).err
 
 
+def test_labels_come_from_id2label_alone(run, texts):
+    expected = run("predict --model model --data test.jsonl").out
+    config = Path("model/config.json")
+    config.write_text(json.dumps({**json.loads(config.read_text()), "label2id": None}))
+    assert run("predict --model model --data test.jsonl").out == expected
+
+
 def test_a_copied_folder_is_not_stale(run, texts):
     shutil.copytree("model", "copy")
     assert run("predict --model copy --data test.jsonl").out == run("predict --model model --data test.jsonl").out

@@ -119,6 +119,16 @@ def test_bad_option(tmp_path, options, message):
         read(save(tmp_path, "text\na\n"), "texts", **options)
 
 
+def test_damage_to_any_byte_of_a_parquet_file_is_read_or_refused(tmp_path):
+    whole, refused = as_parquet([{"id": "a"}, {"id": "b"}]), 0
+    for place in range(len(whole)):
+        try:
+            read(save(tmp_path, whole[:place] + b"\0" + whole[place + 1 :]), "ids")
+        except TableError:
+            refused += 1
+    assert refused > 20
+
+
 def test_missing_file_folder_and_sheet(tmp_path):
     for path in tmp_path / "absent.csv", tmp_path:
         with pytest.raises(TableError, match="cannot be read"):
