@@ -3,6 +3,7 @@
 
 #include <array>
 #include <bit>
+#include <numeric>
 #include <vector>
 
 #include "elementary.h"
@@ -40,7 +41,7 @@ class Particles {
       }
     }
     joint_log_total_ = normalise(joint_weights_);
-    states_.resize(tilt.size());
+    states_.resize(tilt.size() / 8 + 1);
   }
 
   Run run(const Tilt& tilt, uint64_t seed, Budget& budget) {
@@ -48,7 +49,7 @@ class Particles {
     draw(joint_weights_);
     for (int p = 0; p < kCount; ++p) {
       excess_[p] = joint_excess_[drawn_[p]], on_[p] = std::popcount(drawn_[p]);
-      for (int32_t j = 0; j < joint_labels_; ++j) states_[j][p] = drawn_[p] >> j & 1;
+      for (int32_t j = 0; j < joint_labels_; j += 8) states_[j / 8][p] = static_cast<uint8_t>(drawn_[p] >> j);
     }
     log_weights_.fill(0), factors_.fill(1);
     double log_total = joint_log_total_;
@@ -69,6 +70,8 @@ class Particles {
   using Values = std::array<double, kCount>;
   using States = std::array<uint8_t, kCount>;
 
+  static uint8_t bit_of(int32_t label) { return static_cast<uint8_t>(1 << (label & 7)); }
+
   // Draws label j for every particle, looking ahead by the mean-field model, and corrects the weights for that.
   CONFORMAL_VECTORISED void decide(const Tilt& tilt, int32_t j, uint32_t seed) {
     Values pairs, sized{};
@@ -79,8 +82,9 @@ class Particles {
       States met{};
       size_t taken = 0;
       for (; taken < std::min<size_t>(links.size(), UINT8_MAX) && links[taken].change == change; ++taken) {
-        const States& other = states_[links[taken].other];
-        for (int p = 0; p < kCount; ++p) met[p] += other[p];
+        const States& other = states_[links[taken].other / 8];
+        const uint8_t bit = bit_of(links[taken].other);
+        for (int p = 0; p < kCount; ++p) met[p] += (other[p] & bit) != 0;
       }
       for (int p = 0; p < kCount; ++p) pairs[p] += change * met[p];
       links = links.subspan(taken);
@@ -101,8 +105,9 @@ class Particles {
       chosen[p] = on ? 1 : 0;
       on_[p] += chosen[p];
     }
-    States& states = states_[j];
-    for (int p = 0; p < kCount; ++p) states[p] = static_cast<uint8_t>(static_cast<int32_t>(chosen[p]));
+    States& states = states_[j / 8];
+    const int bit = bit_of(j);
+    for (int p = 0; p < kCount; ++p) states[p] = (states[p] & (bit - 1)) | static_cast<int32_t>(chosen[p] * bit);
   }
 
   // Products of factors up to 2 save a logarithm for each draw.
@@ -124,9 +129,7 @@ class Particles {
       for (int p = 0; p < kCount; ++p) values[p] = old[drawn_[p]];
     };
     copy_drawn(excess_), copy_drawn(on_);
-    for (int32_t j = 0; j <= last; ++j) {
-      if (!tilt.later(j).empty()) copy_drawn(states_[j]);
-    }
+    if (tilt.links() > 0) std::for_each_n(states_.begin(), last / 8 + 1, copy_drawn);
     log_weights_.fill(0);
     return log_mean;
   }
@@ -149,7 +152,8 @@ class Particles {
 
   // Turns log weights into shares, and returns the log of their sum.
   CONFORMAL_VECTORISED static double normalise(std::span<double> weights) {
-    const double largest = *std::ranges::max_element(weights);
+    const double largest =
+        std::reduce(weights.begin(), weights.end(), weights[0], [](double a, double b) { return std::max(a, b); });
     for (double& weight : weights) weight = exp_negative(weight - largest);
     double total = 0;
     for (double weight : weights) total += weight;
@@ -186,7 +190,7 @@ class Particles {
   int32_t joint_labels_ = 0;
   double joint_log_total_ = 0;
   std::vector<double> joint_excess_, joint_weights_;
-  std::vector<States> states_;  // By label.
+  std::vector<States> states_;  // A bit for each label, so that resampling copies eight at a time.
   Values excess_{}, on_{}, log_weights_{}, factors_{};
   std::array<uint32_t, kCount> drawn_{};
 };
