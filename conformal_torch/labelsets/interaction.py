@@ -51,11 +51,12 @@ class InteractionScore(LabelScore, kind="interaction_score"):
     ) -> None:
         if not isinstance(weight, Real) or not 0 <= weight < math.inf:
             raise ValueError(f"weight must be a finite number that is not negative, got {weight!r}")
-        self._phi, self._weight = _checked_phi(phi), float(weight)
+        self._phi: Phi = _checked_phi(phi)
+        self._weight: float = float(weight)
         self.inputs = checked_inputs(inputs)
         self.label_names = checked_names(label_names)
         self._penalty: Penalty | None = None
-        self._mu_given = mu is not None
+        self._mu_given: bool = mu is not None
         if mu is not None:
             self._set_penalty(Penalty.from_matrix(mu))
 
