@@ -2,7 +2,6 @@
 
 import sys
 import time
-import timeit
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import conformal_torch as ct
 from benchmarks.label_data import load_task
+from benchmarks.printing import print_header
 from benchmarks.replay import Replay, quiet_trainer
+from benchmarks.timing import cpu_seconds
 from conformal_torch.callback import ConformalCallback
 from conformal_torch.weights import fingerprint
 
@@ -40,8 +41,7 @@ def main() -> None:
     torch.manual_seed(0)
     arxiv = load_task(sys.argv[1] if len(sys.argv) > 1 else "arxiv")
     train, (logits, labels) = arxiv.train_labels, arxiv.calibration
-    print("| Model | Score | Rows × labels | Median set | Sizes estimated | Added ms a row |")
-    print("| --- | --- | --- | --- | --- | --- |")
+    print_header("Model", "Score", "Rows × labels", "Median set", "Sizes estimated", "Added ms a row")
     print(measure("trained, arXiv", ct.InteractionScore().fit(target=train), logits, labels), flush=True)
     learned = ct.LearnedInteractionScore()
     learned.fit(preds=arxiv.tune.logits, target=arxiv.tune.labels, train_target=train)
@@ -57,7 +57,7 @@ def main() -> None:
         print(measure(name, score, untrained, labels[:UNTRAINED_ROWS, commonest], repeats=1), flush=True)
 
     model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(105)))
-    seconds = min(timeit.repeat(lambda: fingerprint(model), timer=time.process_time, number=1, repeat=3))
+    seconds = cpu_seconds(lambda: fingerprint(model), 3)
     print(f"\nThe fingerprint of 110 million parameters, once a validation: {1000 * seconds:.0f} ms")
 
 

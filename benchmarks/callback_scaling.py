@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import conformal_torch as ct
+from benchmarks.printing import print_header
 from benchmarks.replay import Replay, quiet_trainer
 from conformal_torch.callback import ConformalCallback
 
@@ -41,8 +42,7 @@ def measure(rows: int, labels: int) -> str:
 
 def main() -> None:
     torch.set_num_threads(1)
-    print("| Rows | Labels | CPU seconds | Peak memory added, MB | Bytes a row | The logits alone, MB |")
-    print("| --- | --- | --- | --- | --- | --- |")
+    print_header("Rows", "Labels", "CPU seconds", "Peak memory added, MB", "Bytes a row", "The logits alone, MB")
     for labels in (13, 130):
         for rows in (1_000_000, 10_000_000):
             with multiprocessing.get_context("fork").Pool(1) as process:  # Each has its own peak.

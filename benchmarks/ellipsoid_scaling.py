@@ -9,6 +9,7 @@ import torch
 
 import conformal_torch as ct
 from benchmarks.local_loop import Residuals
+from benchmarks.printing import print_header
 
 FITTING_ROWS, FEATURES, TARGETS = 200_000, 14, 4
 CASES = ((100, 256, (1_000, 10_000, 100_000)), (10_000, 256, (1_000, 10_000)), (10_000, 16, (1_000, 10_000)))
@@ -32,8 +33,7 @@ def main() -> None:
     torch.set_num_threads(1)
     fitting = Residuals.generate(FITTING_ROWS, FEATURES, TARGETS, seed=0)
     new = Residuals.generate(100_000, FEATURES, TARGETS, seed=1)
-    print("| k | New rows | Seconds | µs a row | Peak working memory, MiB | Budget, MiB |")
-    print("| --- | --- | --- | --- | --- | --- |")
+    print_header("k", "New rows", "Seconds", "µs a row", "Peak working memory, MiB", "Budget, MiB")
     for k, budget, sizes in CASES:
         score = ct.EllipsoidScore(ct.LocalCovariance(k), memory_budget=budget << 20).fit(**vars(fitting))
         score.score(**vars(new.first(1)))  # The first call builds the index.

@@ -17,6 +17,7 @@ from sklearn.preprocessing import StandardScaler
 
 from benchmarks.data import data_folder
 from conformal_torch.atomic import replacing
+from train.regression.synthetic import synthetic_rows
 
 CACHE = Path(__file__).parents[1] / ".cache" / "forests"
 SEED = 1337
@@ -84,17 +85,7 @@ def synthetic_fold(number: int) -> Fold:
     """One draw of the synthetic set: 32,000 fitting, 8,000 calibration and 10,000 test rows."""
     generator = np.random.default_rng([SEED, number])
     sizes = zip(_PARTS, (32_000, 8_000, 10_000), strict=True)
-    return _cached(f"synthetic-{number}", lambda: {part: _synthetic_rows(rows, generator) for part, rows in sizes})
-
-
-def _synthetic_rows(rows: int, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    features = generator.uniform(-5, 5, (rows, 2))
-    corners = np.array([[5, 5], [-5, -5], [5, -5], [-5, 5]])
-    nearness = (np.linalg.norm(features[:, None] - corners, axis=2) + 1e-6) ** -4
-    correlation = nearness @ [0.9, 0.9, -0.9, -0.9] / nearness.sum(axis=1)
-    first, second = generator.standard_normal((2, rows))
-    noise = np.sqrt(0.1) * np.stack([first, correlation * first + np.sqrt(1 - correlation**2) * second], axis=1)
-    return features, features @ np.array([[0.7, 0.3], [0.2, 0.8]]).T + noise
+    return _cached(f"synthetic-{number}", lambda: {part: synthetic_rows(rows, generator) for part, rows in sizes})
 
 
 def _real_split(name: str, number: int) -> Split:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import conformal_torch as ct
+from benchmarks.printing import print_header
 
 ALPHA = 0.1
 
@@ -17,10 +18,6 @@ ALPHA = 0.1
 def mean(values: Iterable[float]) -> str:
     array = np.array(list(values))
     return f"{array.mean():.4f} ± {array.std(ddof=1) / np.sqrt(len(array)):.4f}"
-
-
-def header(*columns: str) -> None:
-    print(f"\n| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
 
 
 def groups(random: np.random.Generator, draws: int = 1000) -> None:
@@ -42,7 +39,7 @@ def groups(random: np.random.Generator, draws: int = 1000) -> None:
             covered = predictor.predict(preds, alpha=ALPHA, groups=test_names if grouped else None).contains(target)
             for name in sizes:
                 coverage[name, grouped].append(covered.numpy()[test_names == name].mean())
-    header("Group", "Calibration rows", "One threshold", "With `groups=`", "Theory")
+    print_header("Group", "Calibration rows", "One threshold", "With `groups=`", "Theory")
     for name, n in sizes.items():
         theory = -(-9 * (n + 1) // 10) / (n + 1)
         print(f"| {name} | {n} | {mean(coverage[name, False])} | {mean(coverage[name, True])} | {theory:.4f} |")
@@ -55,7 +52,7 @@ def labels(random: np.random.Generator, rows: int) -> tuple[np.ndarray, np.ndarr
 
 
 def recall(random: np.random.Generator, draws: int = 1000) -> None:
-    header("Calibration rows", "α", "Share of labels missed", "Labels listed")
+    print_header("Calibration rows", "α", "Share of labels missed", "Labels listed")
     for n, alpha in ((20, 0.1), (100, 0.1), (1000, 0.05), (1000, 0.1), (1000, 0.2)):
         missed, listed = [], []
         for _ in range(draws):
@@ -67,7 +64,7 @@ def recall(random: np.random.Generator, draws: int = 1000) -> None:
 
 
 def binary_relevance(random: np.random.Generator, draws: int = 200) -> None:
-    header("Calibration rows", "Whole label set covered", "Median label sets in a box")
+    print_header("Calibration rows", "Whole label set covered", "Median label sets in a box")
     for n in (199, 300, 1999):
         covered, sizes = [], []
         for _ in range(draws):
@@ -82,7 +79,7 @@ def cross_conformal(random: np.random.Generator, draws: int = 300) -> None:
     """Least squares on 60 rows with two targets. With about as many features as rows, its fits are unstable."""
     n, identity = 60, np.vstack([np.eye(2), -np.eye(2)])
     score = ct.EllipsoidScore().fit(preds=0 * identity, target=identity)  # Plain distance, learned from no rows.
-    header("Features", "Method", "Coverage", "Guarantee", "Median area of the bounding box")
+    print_header("Features", "Method", "Coverage", "Guarantee", "Median area of the bounding box")
     for features in (20, 48):
         coverage, areas, bounds = defaultdict(list), defaultdict(list), {}
         for _ in range(draws):

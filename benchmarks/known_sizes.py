@@ -8,6 +8,7 @@ import torch
 
 import conformal_torch as ct
 from benchmarks.label_data import load_task
+from benchmarks.printing import print_header
 
 
 class Known(NamedTuple):
@@ -83,7 +84,7 @@ def real(name: str, rows: int) -> list[Known]:
 
 
 def main() -> None:
-    print("| Set | Members, up to | Median error | Worst error | Mean stated standard error |\n" + "| --- " * 5 + "|")
+    print_header("Set", "Members, up to", "Median error", "Worst error", "Mean stated standard error")
     rivals = counted("untrained, 130 labels in 6 rival clusters", 50, 130, (0.0, 0.03), 1.5, clusters=6)
     for known in [*closed_forms(), *countable(50), *real("arxiv", 50), *real("asrs", 50), rivals]:
         size = known.sets.size(max_steps=1)  # Leaves no steps for counting.

@@ -1,21 +1,16 @@
 """The learned score's time to fit and to list, on one thread: `python -m benchmarks.learned_speed [NAME ...]`."""
 
 import sys
-import time
-import timeit
-from collections.abc import Callable
 
 import torch
 
 import conformal_torch as ct
 from benchmarks.label_data import Task, load_task
+from benchmarks.printing import print_header
+from benchmarks.timing import cpu_seconds
 from conformal_torch.labelsets.score import LabelScore
 
 _LIMIT = 1_000_000
-
-
-def seconds(job: Callable[[], object], repeat: int = 7) -> float:
-    return min(timeit.repeat(job, timer=time.process_time, number=1, repeat=repeat))
 
 
 def listing_times(score: LabelScore, task: Task) -> tuple[float, float, float]:
@@ -25,14 +20,14 @@ def listing_times(score: LabelScore, task: Task) -> tuple[float, float, float]:
     def members() -> ct.Members:
         return predictor.predict(task.test.logits, alpha=0.1).members(_LIMIT)
 
-    total, counts = seconds(members), members().counts
-    unpacked = seconds(lambda: sum(len(matrix) for matrix in members()), 2)
+    total, counts = cpu_seconds(members), members().counts
+    unpacked = cpu_seconds(lambda: sum(len(matrix) for matrix in members()), 2)
     return total / len(counts), total / int(counts.sum()), unpacked / int(counts.sum())
 
 
 def measure(name: str) -> str:
     task, learned = load_task(name), ct.LearnedInteractionScore()
-    fit = seconds(
+    fit = cpu_seconds(
         lambda: learned.fit(preds=task.tune.logits, target=task.tune.labels, train_target=task.train_labels), 1
     )
     times = [listing_times(score, task) for score in (ct.InteractionScore().fit(target=task.train_labels), learned)]
@@ -44,8 +39,9 @@ def measure(name: str) -> str:
 
 def main() -> None:
     torch.set_num_threads(1)
-    print("| Data | Fitting rows × labels | Fit | Default: a row, a member | Learned | Ratio a member | Unpacked |")
-    print("| --- " * 7 + "|")
+    print_header(
+        "Data", "Fitting rows × labels", "Fit", "Default: a row, a member", "Learned", "Ratio a member", "Unpacked"
+    )
     for name in sys.argv[1:] or ["arxiv", "asrs", "yeast"]:
         print(measure(name), flush=True)
 

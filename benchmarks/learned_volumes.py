@@ -12,6 +12,7 @@ from sklearn.ensemble import ExtraTreesRegressor
 import conformal_torch as ct
 from benchmarks import volumes
 from benchmarks.forests import PLANS, SEED, Rows, real_fold
+from benchmarks.printing import print_table, rounded
 
 SCORES: dict[str, Callable[[], ct.Score]] = {
     "NLE": lambda: volumes.published_score("NLE"),
@@ -73,12 +74,12 @@ def main() -> None:
 
     def table(title: str, methods: list[str], cell: Callable[[Results, Results], str]) -> None:
         rows = ([name, *(cell(found[method], found["NLE"]) for method in methods)] for name, found in results.items())
-        volumes.print_table(title, ["Set", *methods], rows)
+        print_table(title, ["Set", *methods], rows)
 
     table(
         "Median volume / mean volume, relative to NLE's",
         METHODS[1:],
-        lambda found, nle: " / ".join(volumes.number(ratio, 2) for ratio in relative_volumes(found, nle)),
+        lambda found, nle: " / ".join(rounded(ratio, 2) for ratio in relative_volumes(found, nle)),
     )
     table(
         "Coverage in %: all rows / the hardest fifth",

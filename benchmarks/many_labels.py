@@ -11,6 +11,7 @@ from torch import Tensor
 
 import conformal_torch as ct
 from benchmarks.label_data import load_task
+from benchmarks.printing import print_header
 from benchmarks.timing import seconds
 
 ROWS, TRAIN_ROWS, PER_ROW, NEARBY = 200, 500_000, 4, 50
@@ -62,8 +63,9 @@ def delicious() -> None:
 
 def main() -> None:
     torch.set_num_threads(1)
-    print("| Labels | Fit | Median size | Counted exactly | 1,000 best | Size | Bounds | Process peak so far |")
-    print("| --- " * 8 + "|")
+    print_header(
+        "Labels", "Fit", "Median size", "Counted exactly", "1,000 best", "Size", "Bounds", "Process peak so far"
+    )
     for labels in (1_000, 10_000, 100_000):
         generated(labels)
     delicious()

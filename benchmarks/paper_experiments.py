@@ -13,6 +13,7 @@ from torch import Tensor
 
 import conformal_torch as ct
 from benchmarks.label_data import load_task
+from benchmarks.printing import print_header
 from benchmarks.timing import seconds
 from conformal_torch.plots.canvas import BLUE, GREEN, ORANGE, RED
 
@@ -63,7 +64,7 @@ def dummy(name: str, labels: int) -> Experiment:
 
 
 def table_1(experiments: list[Experiment]) -> None:
-    print("| Set | c | l0 | Density of μ | Thresholds | Members at the largest |\n" + "| --- " * 6 + "|")
+    print_header("Set", "c", "l0", "Density of μ", "Thresholds", "Members at the largest")
     for each in experiments:
         mu, largest = each.score.mu, each.threshold(LARGEST[each.name])
         density = mu.triu().sum() / (len(mu) * (len(mu) + 1) / 2)
@@ -74,7 +75,7 @@ def table_1(experiments: list[Experiment]) -> None:
 
 
 def table_2(experiments: list[Experiment], wide: Experiment) -> None:
-    print("\n| Set | Members | Paper's PBECP, ms | ECP | CAECP | PBECP | auto |\n" + "| --- " * 7 + "|")
+    print_header("Set", "Members", "Paper's PBECP, ms", "ECP", "CAECP", "PBECP", "auto")
     for each in experiments:
         for members, published in PUBLISHED[each.name].items():
             print(

@@ -11,7 +11,7 @@ from sklearn.linear_model import RidgeCV
 import conformal_torch as ct
 from benchmarks.data import data_folder
 from benchmarks.label_data import load_task
-from benchmarks.volumes import number, print_table
+from benchmarks.printing import print_table, rounded
 
 ALPHA = 0.1
 LABEL_SETS = ("arxiv", "asrs")
@@ -36,7 +36,7 @@ def binary_relevance_rows() -> Iterator[list[str]]:
         boxes = ct.BinaryRelevancePredictor().calibrate(*task.calibration).predict(task.test.logits, alpha=ALPHA)
         covered, undecided = boxes.contains(task.test.labels), (boxes.possible & ~boxes.certain).sum(dim=1)
         size = float(boxes.log_size().median().exp())
-        yield [name, f"{covered.double().mean():.3f}", f"{undecided.median()}", number(size, 2)]
+        yield [name, f"{covered.double().mean():.3f}", f"{undecided.median()}", rounded(size, 2)]
 
 
 def trained(features: np.ndarray, target: np.ndarray) -> tuple[RidgeCV, ct.Score]:
@@ -72,7 +72,7 @@ def small_data_rows() -> Iterator[list[str]]:
                 coverage[method].append(float(region.contains(target[new]).double().mean()))
                 volumes[method].append(float(region.log_size().exp().median()))
         for method, shares in coverage.items():
-            low, median, high = map(number, np.quantile(volumes[method], [0.1, 0.5, 0.9]))
+            low, median, high = map(rounded, np.quantile(volumes[method], [0.1, 0.5, 0.9]))
             yield [name, method, f"{np.mean(shares):.3f}", f"{np.std(shares):.3f}", median, f"{low} to {high}"]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import conformal_torch as ct
 from benchmarks import volumes
 from benchmarks.forests import PLANS, Plan, Rows, real_fold
-from conformal_torch.regression.copula_comparison import UnguaranteedCopula
+from benchmarks.printing import print_table, rounded
 
 ALPHA = 0.1
 # Coverage in per cent and median volume, of SEC, NEC, SGE and NLE.
@@ -32,7 +32,7 @@ def as_published(score: ct.Score, calibration: Rows, test: Rows) -> volumes.Outc
     """The slides' own calibration, which has no guarantee."""
     region: ct.Region
     if isinstance(score, ct.CopulaScore):
-        copula = UnguaranteedCopula(score).calibrate(
+        copula = ct.UnguaranteedCopula(score).calibrate(
             calibration.preds, calibration.target, features=calibration.features
         )
         region = copula.predict(test.preds, alpha=ALPHA, features=test.features)
@@ -55,10 +55,10 @@ def table_rows(name: str) -> Iterator[list[str]]:
         yield [
             f"{name} ({m}, {n})" if method == "SEC" else "",
             method,
-            f"{slides_coverage:.1f} / {volumes.number(slides_volume)}",
-            f"{volumes.coverage(published)} / {volumes.number(volumes.median_volume(published))}",
-            f"{volumes.coverage(guaranteed)} / {volumes.number(volumes.median_volume(guaranteed))}",
-            volumes.number(volumes.mean_volume(guaranteed)),
+            f"{slides_coverage:.1f} / {rounded(slides_volume)}",
+            f"{volumes.coverage(published)} / {rounded(volumes.median_volume(published))}",
+            f"{volumes.coverage(guaranteed)} / {rounded(volumes.median_volume(guaranteed))}",
+            rounded(volumes.mean_volume(guaranteed)),
         ]
 
 
@@ -71,7 +71,7 @@ def main() -> None:
         PLANS.update(dict.fromkeys(PLANS, Plan()))
     header = ["Set (targets, calibration rows)", "Method", "Slides", "As published", "Guaranteed", "Guaranteed, mean"]
     rows = (row for name in arguments.sets for row in table_rows(name))
-    volumes.print_table("Coverage in % / median volume. Only the last two columns have the guarantee.", header, rows)
+    print_table("Coverage in % / median volume. Only the last two columns have the guarantee.", header, rows)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,19 @@
 """Recall control against one sort of its scores: `python -m benchmarks.recall_speed`."""
 
-import time
-import timeit
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
 import conformal_torch as ct
+from benchmarks.printing import print_header
+from benchmarks.timing import cpu_seconds
 
 LABELS = 130
 
 
 def milliseconds(job: Callable[[], object]) -> float:
-    return 1000 * min(timeit.repeat(job, timer=time.process_time, number=1, repeat=7))
+    return 1000 * cpu_seconds(job)
 
 
 def measure(rows: int, mean_logit: float) -> str:
@@ -29,8 +29,9 @@ def measure(rows: int, mean_logit: float) -> str:
 
 def main() -> None:
     torch.set_num_threads(1)
-    print("| Shape | True labels a row | Calibrate, ms | With predict, ms | `torch.sort`, ms | `numpy.sort`, ms |")
-    print("| --- | --- | --- | --- | --- | --- |")
+    print_header(
+        "Shape", "True labels a row", "Calibrate, ms", "With predict, ms", "`torch.sort`, ms", "`numpy.sort`, ms"
+    )
     for rows, mean_logit in ((10_000, -5.5), (10_000, 0.0), (50_000, -5.5)):
         print(measure(rows, mean_logit), flush=True)
 

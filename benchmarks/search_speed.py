@@ -8,6 +8,7 @@ import torch
 import conformal_torch as ct
 from benchmarks.baseline_pbecp import pbecp
 from benchmarks.label_data import load_task
+from benchmarks.printing import print_header
 from benchmarks.timing import seconds
 
 LIMIT = 1_000_000
@@ -24,7 +25,8 @@ def compare(name: str, threshold: float, rows: int) -> list[float]:
     def counting(logits: torch.Tensor, workers: int) -> object:
         return score.region(logits, threshold).count(LIMIT, workers=workers)
 
-    logits, mu, expected = task.test.logits[:rows], score.mu.numpy(), []
+    logits, mu = task.test.logits[:rows], score.mu.numpy()
+    expected: list[set[frozenset[int]]] = []
     baseline = seconds(
         lambda: expected.extend(pbecp(row, mu, threshold)[0] for row in logits.double().sigmoid().numpy()), 1
     )
@@ -44,8 +46,7 @@ def compare(name: str, threshold: float, rows: int) -> list[float]:
 
 def main() -> None:
     torch.set_num_threads(1)
-    print("| Set | Members a row | NumPy PBECP | Listing | Counting | Two threads: listing, counting |")
-    print("| --- " * 6 + "|")
+    print_header("Set", "Members a row", "NumPy PBECP", "Listing", "Counting", "Two threads: listing, counting")
     means = [geometric_mean(pair) for pair in zip(compare("arxiv", 1.98, 300), compare("asrs", 3.06, 100), strict=True)]
     print("| geometric mean | | | {:,.0f}× | {:,.0f}× | {:.2f}×, {:.2f}× |".format(*means))
 

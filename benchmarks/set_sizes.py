@@ -7,6 +7,7 @@ import torch
 
 import conformal_torch as ct
 from benchmarks.label_data import Task, load_task
+from benchmarks.printing import print_header
 from conformal_torch.labelsets.score import LabelScore
 
 ALPHAS = (0.05, 0.1, 0.2)
@@ -79,7 +80,7 @@ def main() -> None:
     arguments = parser.parse_args()
     columns = ["α", "Paper: mean (median)", "Default", "Learned", "Default's gain", "Learned's gain", "Coverage"]
     columns = ["Data", *(map(str, FITTING_ROWS) if arguments.few else columns)]
-    print("|", " | ".join(columns), "|\n" + "| --- " * len(columns) + "|")
+    print_header(*columns)
     for name in arguments.names:
         (report_few_rows if arguments.few else report)(name, arguments.rows)
 

@@ -5,8 +5,8 @@ import numpy as np
 import conformal_torch as ct
 from benchmarks import volumes
 from benchmarks.forests import SEED, Rows
+from benchmarks.printing import print_table
 from benchmarks.real_volumes import ALPHA, as_published
-from conformal_torch.regression.copula_comparison import UnguaranteedCopula
 
 TARGETS, FITTING_ROWS, TEST_ROWS = 16, 1000, 300
 REPEATS = {30: 300, 100: 150, 800: 50}
@@ -27,7 +27,7 @@ def outcomes(method: str, score: ct.Score, calibration: Rows, test: Rows) -> dic
     }
     if isinstance(score, ct.CopulaScore) and not score.normalized:
         for name in ("independent", "gumbel"):
-            copula = UnguaranteedCopula(score, name).calibrate(calibration.preds, calibration.target)
+            copula = ct.UnguaranteedCopula(score, name).calibrate(calibration.preds, calibration.target)
             boxes = copula.predict(test.preds, alpha=ALPHA)
             found[f"{name.capitalize()} copula (no guarantee)"] = volumes.Outcome.of(boxes, test)
     return found
@@ -49,7 +49,7 @@ def main() -> None:
             for method, score in scores.items():
                 for name, outcome in outcomes(method, score, calibration, test).items():
                     table.setdefault(name, {}).setdefault(n, []).append(outcome)
-    volumes.print_table(
+    print_table(
         f"Coverage in % ± its standard error, for {TARGETS} targets at α = {ALPHA}",
         ["Method", *(f"{n} calibration rows" for n in REPEATS)],
         ([name, *map(mean_coverage, table[name].values())] for name in sorted(table, key=lambda name: "(" in name)),

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from benchmarks import volumes
 from benchmarks.forests import synthetic_fold
+from benchmarks.printing import print_table
 
 LEVELS = (0.01, 0.05, 0.1, 0.15, 0.2)
 SLIDES_COVERAGE = {
@@ -40,7 +41,7 @@ def main() -> None:
         medians.append(["Median volume", method, *(f"{volumes.median_volume(o):.3f} ({v:.2f})" for o, _, v in cells)])
         means.append(["Mean volume", method, *(f"{volumes.mean_volume(o):.3f}" for o in found)])
     header = ["", "Method", *(f"α = {alpha}" for alpha in LEVELS)]
-    volumes.print_table("Synthetic data (the slides' values in brackets)", header, coverages + medians + means)
+    print_table("Synthetic data (the slides' values in brackets)", header, coverages + medians + means)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """What the volume benchmarks share: the splits, the four published methods, and the measurements."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,16 +73,3 @@ def median_volume(outcomes: Sequence[Outcome]) -> float:
 
 def mean_volume(outcomes: Sequence[Outcome]) -> float:
     return float(np.mean([each.volume.mean() for each in outcomes]))
-
-
-def number(value: float, digits: int = 3) -> str:
-    """Such as 0.0435, 583 or 3.2e-8."""
-    text = f"{value:.{digits}g}" if value < 1e-3 or value >= 1e4 else f"{float(f'{value:.{digits}g}'):g}"
-    return text.replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
-
-
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Prints Markdown, each row as soon as it is known."""
-    print(f"\n{title}\n\n| {' | '.join(header)} |\n|{' --- |' * len(header)}")
-    for row in rows:
-        print(f"| {' | '.join(row)} |", flush=True)
