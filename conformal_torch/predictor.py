@@ -41,7 +41,7 @@ class Predictor(Storable, ABC):
         self.fingerprint: list[str] | None = None
         """Identifies the weights that were calibrated; see `conformal_torch.weights`. Calibrating clears it."""
         self.metadata: dict[str, Any] = {}
-        """JSON values of the caller's, saved with the calibration."""
+        """JSON values that are saved with the calibration. The command and the callback add keys of their own."""
         self._calibration: dict[Group, Tensor] | None = None
         self._calibrated_fits: list[int] = []
         self._known_thresholds: dict[tuple[Group, Fraction], Tensor] = {}
@@ -91,6 +91,14 @@ class Predictor(Storable, ABC):
     @abstractmethod
     def covered(self, scores: Tensor, *, alpha: float = 0.1, groups: Array | None = None) -> Tensor:
         """float64 `[B]`, from held-out rows' `scores`: the quantity whose mean the rule keeps at least 1 − α."""
+
+    def floors(self, preds: Array, features: Array | None) -> Tensor:
+        """For `non_empty`: each row's lowest thresholds at which its region is not empty."""
+        return self.score.lowest(preds, features=features)
+
+    def covered_non_empty(self, scores: Tensor, floors: Tensor, alpha: float, groups: Array | None) -> Tensor:
+        """`covered`, for regions made with `non_empty`, from the rows' `floors`."""
+        return self.covered(scores.masked_fill(scores <= floors, -math.inf), alpha=alpha, groups=groups)
 
     def threshold(self, alpha: float = 0.1, *, group: str | int | None = None) -> float:
         """The largest score that a region admits; inf when there are too few calibration rows.
@@ -154,14 +162,6 @@ class Predictor(Storable, ABC):
     @abstractmethod
     def _threshold_of(self, arranged: Tensor, alpha: Fraction) -> Tensor:
         """One group's threshold, given at least `_rows_needed` rows."""
-
-    def _floors(self, preds: Array, features: Array | None) -> Tensor:
-        """For `non_empty`: each row's lowest thresholds at which its region is not empty."""
-        return self.score.lowest(preds, features=features)
-
-    def _covered_non_empty(self, scores: Tensor, floors: Tensor, alpha: float, groups: Array | None) -> Tensor:
-        """`covered`, for regions made with `non_empty`, from the rows' `_floors`."""
-        return self.covered(scores.masked_fill(scores <= floors, -math.inf), alpha=alpha, groups=groups)
 
     def _rows_needed(self, alpha: Fraction) -> int:
         return rows_needed(alpha)
@@ -253,7 +253,7 @@ class ConformalPredictor(Predictor, Generic[_RegionT], kind="conformal_predictor
         rows = self._count_rows(preds)
         thresholds = self._thresholds(alpha, groups, rows)
         if non_empty:
-            thresholds = torch.maximum(thresholds, self._floors(preds, features).cpu())
+            thresholds = torch.maximum(thresholds, self.floors(preds, features).cpu())
         region = self.score.region(preds, thresholds, features=features)
         region._p_values = self._ranking(groups, rows)
         return cast(_RegionT, region)
@@ -262,8 +262,12 @@ class ConformalPredictor(Predictor, Generic[_RegionT], kind="conformal_predictor
         self, preds: Array, target: Array, *, features: Array | None = None, groups: Array | None = None
     ) -> Tensor:
         """float64 `[B]`: (1 + number of calibration scores ≥ this score) / (n + 1). Above α, a target is covered."""
-        rows = self._count_rows(preds)
-        return self._ranking(groups, rows)(self.scores(preds, target, features=features), torch.arange(rows))
+        self._calibrated()  # Says so before any row is scored.
+        return self.p_value_of_scores(self.scores(preds, target, features=features), groups=groups)
+
+    def p_value_of_scores(self, scores: Tensor, *, groups: Array | None = None) -> Tensor:
+        """`p_value`, from the rows' `scores`."""
+        return self._ranking(groups, len(scores))(scores, torch.arange(len(scores)))
 
     def covered(self, scores: Tensor, *, alpha: float = 0.1, groups: Array | None = None) -> Tensor:
         """float64 `[B]`: 1 where a row with this score would be in its region, else 0. NaN for a missing target."""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -73,19 +73,26 @@ class Score(Storable, ABC):
     learns_from_preds: bool = True
     """Whether `fit` needs the model's outputs. If so, it has to be fitted again whenever the weights change."""
 
+    takes_train_target: bool = False
+    """Whether `fit` also takes the training rows' labels, as `train_target`."""
+
     drop_missing: bool = False
     """Whether a target may be missing (NaN). Such a row scores NaN, and fitting and calibration leave it out."""
 
     _fit_count = 0
     _fitted_rows: tuple[RowSample, ...] = ()
 
-    def fit(self, *, target: Array, preds: Array | None = None, features: Array | None = None, **more: Any) -> Self:
+    def fit(self, *, target: Array, preds: Array | None = None, features: Array | None = None) -> Self:
         """Learns from rows that are not calibration rows, and returns self. After an error the old fit remains."""
-        self._fit(target=target, preds=preds, features=features, **more)
+        self._fit(target=target, preds=preds, features=features)
+        return self._record_fit(preds, target)
+
+    def _record_fit(self, preds: Array | None, target: Array, train_target: Array | None = None) -> Self:
+        """Lets a predictor notice that its calibration is outdated, or that it gets the rows of the fit."""
         self._fit_count += 1
         self._fitted_rows = (sample_rows(preds if self.learns_from_preds else None, target),)
-        if more.get("train_target") is not None:
-            self._fitted_rows += (sample_rows(None, more["train_target"]),)
+        if train_target is not None:
+            self._fitted_rows += (sample_rows(None, train_target),)
         return self
 
     @abstractmethod

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,6 @@ __all__ = ["check_weights", "record_weights"]
 _SAMPLED_VALUES = 1024
 _BLOCK = 1024
 _PARAMETER, _BUFFER = "p:", "b:"
-_RECALIBRATE = "Calibrate again with these weights, then call record_weights(predictor, model)."
 
 
 def record_weights(predictor: Predictor, model: nn.Module) -> Predictor:
@@ -38,17 +37,22 @@ def record_weights(predictor: Predictor, model: nn.Module) -> Predictor:
     return predictor
 
 
-def check_weights(predictor: Predictor, model: nn.Module, *, advice: str = _RECALIBRATE) -> None:
-    """Raises `StaleCalibrationError`, ending in `advice`, unless `model` has the weights that were recorded.
+def check_weights(predictor: Predictor, model: nn.Module) -> None:
+    """Raises `StaleCalibrationError` unless `model` has the weights that were recorded.
 
     A predictor with no fingerprint passes. Casting to a wider dtype keeps every value and passes; rounding to a
     narrower one moves the outputs and does not. Buffers may be added or dropped, as exporting does, but not changed.
     """
-    if predictor.fingerprint is None:
-        return
-    problem = difference(predictor.fingerprint, fingerprint(model))
-    if problem is not None:
-        raise StaleCalibrationError(f"the calibration was made with other weights: {problem}. {advice}")
+    if problem := staleness(predictor, lambda: fingerprint(model)):
+        raise StaleCalibrationError(
+            f"{problem}. Calibrate again with these weights, then call record_weights(predictor, model)."
+        )
+
+
+def staleness(predictor: Predictor, weights: Callable[[], list[str]]) -> str | None:
+    """Why `predictor` does not belong to these `weights`; None if it does, or has no fingerprint to compare."""
+    problem = None if predictor.fingerprint is None else _difference(predictor.fingerprint, weights())
+    return problem and f"the calibration was made with other weights: {problem}"
 
 
 def fingerprint(model: nn.Module) -> list[str]:
@@ -61,7 +65,7 @@ def fingerprint(model: nn.Module) -> list[str]:
     return sorted([*parameters, *buffers])
 
 
-def difference(recorded: list[str], current: list[str]) -> str | None:
+def _difference(recorded: list[str], current: list[str]) -> str | None:
     """How two fingerprints differ, in words; None if they belong to the same weights."""
     gone, new = Counter(recorded) - Counter(current), Counter(current) - Counter(recorded)
     if gone and new:

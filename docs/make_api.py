@@ -30,7 +30,8 @@ _ALSO = {
     "Other calibration rules": ["rules.label_boxes.LabelBoxes", "rules.cross_regions.CrossRegions"],
 }
 # What the package and the frameworks call, and callers do not.
-_PLUMBING = {"state", "from_state", "forward", "set_dtype"}
+_PLUMBING = {"state", "from_state", "forward", "set_dtype", "fingerprint", "needs_features", "takes_train_target"}
+_PLUMBING |= {"covered", "covered_non_empty", "floors", "p_value_of_scores", "has_p_values", "of_all_rows"}
 _INTRODUCTION = """# API
 
 <!-- Written by `python -m docs.make_api`. Edit the docstrings, not this page. -->

@@ -174,9 +174,7 @@ def test_non_empty_regions_hold_something_and_lose_nothing(method):
     assert (filled.threshold >= plain.threshold).all()
     scores = predictor.scores(rows.preds, rows.target, features=rows.features)
     held = filled.recall(rows.target) if method.rule == "RecallPredictor" else filled.contains(rows.target).double()
-    assert_identical(
-        predictor._covered_non_empty(scores, predictor._floors(rows.preds, rows.features), 0.95, None), held
-    )
+    assert_identical(predictor.covered_non_empty(scores, predictor.floors(rows.preds, rows.features), 0.95, None), held)
     if method.rows is label_rows:
         assert filled.log_size().min() >= 0
     else:

@@ -8,7 +8,7 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 
 from conformal_torch.callback.base import Callback
-from conformal_torch.callback.evaluation import Evaluation, regions
+from conformal_torch.callback.evaluation import Evaluation
 from conformal_torch.callback.fitting import Fit, Fitter
 from conformal_torch.callback.handover import Handover
 from conformal_torch.callback.keeper import Keeper
@@ -239,7 +239,7 @@ class ConformalCallback(Callback):
         preds, features = as_tensor(outputs["preds"], "preds").cpu(), outputs.get("features")
         features = None if features is None else as_tensor(features, "features").cpu()
         for alpha in self._settings.alphas:
-            region = regions(self._predicting, preds, features, outputs.get("groups"), alpha, self._settings.non_empty)
+            region = self._settings.region(self._predicting, preds, features, outputs.get("groups"), alpha)
             outputs.update({f"{self._name}/region{suffix}": region for suffix in self._settings.suffixes(alpha)})
 
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -17,7 +17,6 @@ from conformal_torch.callback.tally import Scored
 from conformal_torch.errors import ConformalWarning
 from conformal_torch.metrics.statistics import log_size_statistics, mean_by_bin, median
 from conformal_torch.predictor import Predictor
-from conformal_torch.protocols import Region
 
 _HALF_SEED = 3
 # Logging inf would make EarlyStopping end the training at once, and Lightning logs in float32.
@@ -69,7 +68,7 @@ class Evaluation:
 
 def with_targets(rows: Scored, predictor: Predictor) -> Scored:
     """Without the rows whose target is missing, where the score allows such rows."""
-    return rows.take(~rows.scores.isnan()) if getattr(predictor.score, "drop_missing", False) else rows
+    return rows.take(~rows.scores.isnan()) if predictor.score.drop_missing else rows
 
 
 def halves(predictor: Predictor, rows: Scored) -> tuple[Predictor, Scored]:
@@ -91,21 +90,15 @@ def evaluate(
             if rows.floors is None:
                 covered = judge.covered(rows.scores, alpha=alpha, groups=rows.groups)
             else:
-                covered = judge._covered_non_empty(rows.scores, rows.floors, alpha, rows.groups)
+                covered = judge.covered_non_empty(rows.scores, rows.floors, alpha, rows.groups)
         parts = ranks.gather(partial(_sizes, predictor, sample, alpha, settings))
         sizes = Sizes.join(parts).distinct() if parts else None
         evaluations.append(Evaluation(alpha, predictor, judge, rows, covered, sizes))
     return evaluations
 
 
-def regions(predictor: Predictor, preds: Any, features: Any, groups: Any, alpha: float, non_empty: bool) -> Region:
-    """`predictor.predict`, which a rule of the user's own may define without `non_empty`."""
-    options: dict[str, Any] = {"non_empty": True} if non_empty else {}
-    return predictor.predict(preds, alpha=alpha, features=features, groups=groups, **options)
-
-
 def _sizes(predictor: Predictor, sample: Rows | None, alpha: float, settings: Settings) -> Sizes | None:
     if sample is None:
         return None
-    size = regions(predictor, sample.preds, sample.features, sample.groups, alpha, settings.non_empty).size()
+    size = settings.region(predictor, sample.preds, sample.features, sample.groups, alpha).size()
     return Sizes(keys=sample.keys, log_size=size.log_size.cpu(), exact=size.exact.cpu())

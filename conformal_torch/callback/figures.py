@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from matplotlib.figure import Figure
 from pytorch_lightning import Trainer
 
@@ -32,7 +31,7 @@ def _drawings(evaluation: Evaluation) -> dict[str, Callable[[Any], Any]]:
     judge, rows, sizes, alpha = evaluation.judge, evaluation.rows, evaluation.sizes, evaluation.alpha
     drawings: dict[str, Callable[[Any], Any]] = {}
     if isinstance(judge, ConformalPredictor):
-        p_values = judge._ranking(rows.groups, len(rows))(rows.scores, torch.arange(len(rows)))
+        p_values = judge.p_value_of_scores(rows.scores, groups=rows.groups)
         drawings["coverage_by_level"] = lambda ax: plots.coverage_by_level(
             p_values, n_calibration=judge.n_calibration, alpha=alpha, ax=ax
         )

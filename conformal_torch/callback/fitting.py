@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -78,7 +77,7 @@ class Fitter:
                 return earlier
             warn("this pass has no fit loader, and no earlier fit is known: half of its rows fit the score")
             return None
-        if self._fit_loader is None and self._takes_train_target():
+        if self._fit_loader is None and self._score.takes_train_target:
             return None  # It learns how the model errs, which training rows understate.
         return self._from_training_loader(extra, place, earlier)
 
@@ -86,7 +85,7 @@ class Fitter:
         """The score, fitted on the gathered `rows`."""
         rows = rows.to(extra.ranks.device)
         arguments = {"preds": rows.preds, "target": rows.target, "features": rows.features}
-        if self._takes_train_target():
+        if self._score.takes_train_target:
             if self._train_target is None:
                 try:
                     self._train_target = extra.labels(place, sparse=True)
@@ -114,9 +113,6 @@ class Fitter:
                 raise ValueError(f"{problem}; {_ALTERNATIVES}") from error
             warn(f"{problem}. Half of the calibration rows fit it instead; to keep them all, {_ALTERNATIVES}")
             return None
-
-    def _takes_train_target(self) -> bool:
-        return "train_target" in inspect.signature(self._score._fit).parameters
 
     def _fitted(self, ranks: Ranks, arguments: dict[str, Any]) -> Score:
         score = copy.deepcopy(self._score)

@@ -10,7 +10,7 @@ from conformal_torch.callback.packing import pack, settings_differ, unpack
 from conformal_torch.callback.ranks import Ranks
 from conformal_torch.errors import StaleCalibrationError, warn
 from conformal_torch.predictor import Predictor
-from conformal_torch.weights import difference, fingerprint
+from conformal_torch.weights import fingerprint, staleness
 
 _RECALIBRATE = (
     "Calibrate these weights first, with trainer.validate(model, calibration_loader) and the same ckpt_path if you "
@@ -43,7 +43,7 @@ class Keeper:
         weights = ranks.first(lambda: fingerprint(model)) or []
 
         def problem(predictor: Predictor) -> str | None:
-            return None if predictor.fingerprint is None else difference(predictor.fingerprint, weights)
+            return staleness(predictor, lambda: weights)
 
         candidates = [self._last_made]
         if self._last_made is None or problem(self._last_made):
@@ -57,8 +57,7 @@ class Keeper:
         chosen = next((predictor for predictor in known if not problem(predictor)), self.current or known[0])
         if problem(chosen) and not allow_stale:
             raise StaleCalibrationError(
-                f"the calibration was made with other weights: {problem(chosen)}. {_RECALIBRATE}, or give up the "
-                "guarantee with ConformalCallback(allow_stale=True)"
+                f"{problem(chosen)}. {_RECALIBRATE}, or give up the guarantee with ConformalCallback(allow_stale=True)"
             )
         if settings_differ(chosen, self._rule):
             warn(
@@ -70,8 +69,7 @@ class Keeper:
 
     def warn_if_outdated(self, model: nn.Module) -> None:
         """For the end of a training: nothing else checks the weights when the predictor is used by hand."""
-        recorded = None if self.current is None else self.current.fingerprint
-        if recorded is not None and difference(recorded, fingerprint(model)):
+        if self.current is not None and staleness(self.current, lambda: fingerprint(model)):
             warn(
                 "the weights changed after the last validation, so ConformalCallback's predictor does not belong to "
                 "the model in memory: call its recalibrate, or trainer.validate(model, calibration_loader)"

@@ -7,7 +7,7 @@ from typing import Any
 from conformal_torch.callback.roles import LoaderName
 from conformal_torch.level import exact_alpha
 from conformal_torch.predictor import ConformalPredictor, Predictor
-from conformal_torch.protocols import Score
+from conformal_torch.protocols import Region, Score
 from conformal_torch.rules.cross_conformal import CrossConformalPredictor
 
 
@@ -37,6 +37,10 @@ class Settings:
         for name, lowest in (("size_rows", 0), ("fit_rows", 1)):
             if not isinstance(getattr(self, name), int) or getattr(self, name) < lowest:
                 raise ValueError(f"{name} must be an integer of at least {lowest}, got {getattr(self, name)!r}")
+
+    def region(self, predictor: Any, preds: Any, features: Any, groups: Any, alpha: float) -> Region:
+        """`predictor.predict`. Every rule that `checked_rule` lets through has `non_empty`."""
+        return predictor.predict(preds, alpha=alpha, features=features, groups=groups, non_empty=self.non_empty)
 
     def suffixes(self, alpha: float) -> list[str]:
         """What ends the keys of a level: nothing for the first, and with several levels, each one's α."""

@@ -39,7 +39,7 @@ class Tally:
         if not len(rows):
             return
         scores = self._predictor.scores(rows.preds, rows.target, features=rows.features)
-        floors = self._predictor._floors(rows.preds, rows.features).cpu() if self._non_empty else None
+        floors = self._predictor.floors(rows.preds, rows.features).cpu() if self._non_empty else None
         self._recent.append(
             Scored(keys=rows.keys, digests=rows.digests, groups=rows.groups, scores=scores.cpu(), floors=floors)
         )

@@ -103,9 +103,9 @@ def _calibrate(command: argparse.ArgumentParser) -> None:
     add("--local-weight", type=float, metavar="SHARE", help="local-ellipsoid: the neighbours' share of the covariance")
     add(
         "--covariance-form",
-        choices=("covariance", "scale_tril", "precision", "variance", "std"),
+        choices=("covariance", "scale_tril", "std", "variance", "log_variance"),
         metavar="FORM",
-        help="predicted-ellipsoid: what --features holds: covariance (default), scale_tril, precision, variance or std",
+        help="predicted-ellipsoid: what --features holds: %(choices)s (default: the first)",
     )
     add("--label-names", metavar="A,B|FILE", help="the labels in the order of a list column; a file has one a line")
     add(

@@ -1,11 +1,12 @@
 """`conformal-torch calibrate`: fits the score, calibrates it on other rows, and saves the result."""
 
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,15 +19,14 @@ from conformal_torch.cli.console import progress, say, some
 from conformal_torch.cli.devices import choose_device, scoring_device
 from conformal_torch.cli.layout import Layout, label_columns, remember
 from conformal_torch.cli.model import TextModel
+from conformal_torch.cli.names import warn_of_lookalikes
 from conformal_torch.cli.paths import check_destination, check_source, name_of
 from conformal_torch.cli.rows import (
     Rows,
     Source,
     account_for_missing_targets,
-    joined,
     open_source,
     table_at,
-    warn_of_lookalikes,
 )
 from conformal_torch.cli.shards import world_size
 from conformal_torch.cli.split import Split
@@ -123,10 +123,10 @@ def _fit_and_calibrate(predictor: Predictor, source: Source, arguments: Namespac
     parts: Iterable[Rows] = _read(source, split, arguments, "calibrating", seen)
     if splits:
         parts = list(parts)  # The fit must end before the first row is scored, and standard input is read only once.
-        _fit(predictor, [_select(rows, split.fits(rows.positions)) for rows in parts], train_labels, layout)
+        _fit(predictor, [_select(rows, split.fits(rows.positions)) for rows in parts], train_labels)
         parts = [_select(rows, ~split.fits(rows.positions)) for rows in parts]
     elif learns and fit_path is not None:
-        _fit(predictor, _fitting_rows(fit_path, arguments, layout, model, learned), train_labels, layout)
+        _fit(predictor, _fitting_rows(fit_path, arguments, layout, model, learned), train_labels)
     elif not score.is_fitted:
         score.fit(target=torch.zeros(1, len(layout.names)) if train_labels is None else train_labels)
 
@@ -143,7 +143,7 @@ def _fit_and_calibrate(predictor: Predictor, source: Source, arguments: Namespac
         say(f"held out {seen.held_out:,} of {seen.rows:,} rows: evaluate uses those alone when given the same table")
     if not any_label and not layout.is_regression:
         warn(f"no row of {source.name} has a label: if their column is another, name it with --label-column")
-    predictor.calibrate_scores(predictor.join_scores(scores), groups=joined(groups))
+    predictor.calibrate_scores(predictor.join_scores(scores), groups=_joined(groups))
     used, fitted = overlap.distinctive(seen.digests), overlap.distinctive(learned.digests)
     for path, others in ((arguments.train, overlap.distinctive(trained.digests)), (fit_path, fitted)):
         if overlap.used_share(repeated := len(np.intersect1d(used, others)), seen.rows):
@@ -186,6 +186,13 @@ def _select(rows: Rows, keep: np.ndarray) -> Rows:
     )
 
 
+def _joined(parts: Sequence[Any]) -> Any:
+    """One field of several `Rows` as one value."""
+    if parts[0] is None:
+        return None
+    return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else list(chain.from_iterable(parts))
+
+
 def _fitting_rows(path: str, arguments: Namespace, layout: Layout, model: TextModel | None, seen: _Seen) -> list[Rows]:
     memory = {**layout.memory(), "needs_features": layout.feature_columns is not None}
     with open_source(path, arguments, memory, model, with_truth=True) as source:
@@ -218,14 +225,14 @@ def _train_labels(arguments: Namespace, layout: Layout, seen: _Seen) -> Tensor:
     return torch.sparse_coo_tensor(indices, ones, (rows, len(index)), check_invariants=True).coalesce()
 
 
-def _fit(predictor: Predictor, parts: list[Rows], train_labels: Tensor | None, layout: Layout) -> None:
+def _fit(predictor: Predictor, parts: list[Rows], train_labels: Tensor | None) -> None:
     preds, target, features = (
-        joined([getattr(rows, name) for rows in parts]) for name in ("preds", "target", "features")
+        _joined([getattr(rows, name) for rows in parts]) for name in ("preds", "target", "features")
     )
     if not len(preds):
         raise ValueError("there are too few rows: none is left to fit the score on")
     say(f"fitting on {len(preds):,} rows")
-    more = {} if layout.is_regression or train_labels is None else {"train_target": train_labels}
+    more = {"train_target": train_labels} if predictor.score.takes_train_target else {}
     predictor.score.fit(preds=preds, target=target, features=features, **more)
 
 

@@ -7,14 +7,15 @@ from pathlib import Path
 import safetensors
 
 from conformal_torch.cli.arguments import DEFAULT_ALPHA
-from conformal_torch.cli.console import some
 from conformal_torch.cli.devices import choose_device, scoring_device
 from conformal_torch.cli.methods import flags_of
 from conformal_torch.cli.model import TextModel, is_hub_name
+from conformal_torch.cli.names import calibrated_names, refuse_other_names
 from conformal_torch.errors import StaleCalibrationError, warn
 from conformal_torch.predictor import Predictor
+from conformal_torch.rules.cross_conformal import CrossConformalPredictor
 from conformal_torch.storage import FORMAT, load
-from conformal_torch.weights import check_weights, difference, fingerprint
+from conformal_torch.weights import fingerprint, staleness
 
 FILE_NAME = "conformal.safetensors"
 
@@ -49,7 +50,7 @@ def load_calibrated(arguments: Namespace) -> tuple[Path, Predictor, TextModel | 
     if not path.is_file():
         path = _published(arguments, path)
     predictor = load(path)
-    if predictor._kind == "cross_conformal_predictor":
+    if isinstance(predictor, CrossConformalPredictor):
         raise ValueError(f"{path} is cross-conformal and needs the outputs of every fold's model: use it from Python")
     arguments.alpha = arguments.alpha or predictor.metadata.get("alpha", DEFAULT_ALPHA)
     predictor.to(scoring_device(arguments.device))
@@ -64,28 +65,9 @@ def load_calibrated(arguments: Namespace) -> tuple[Path, Predictor, TextModel | 
     return path, predictor, model
 
 
-def is_stale(predictor: Predictor, model: TextModel | None) -> bool:
-    """Whether `model` is known to have other weights than were calibrated."""
-    if model is None or predictor.fingerprint is None:
-        return False
-    return difference(predictor.fingerprint, fingerprint(model.module)) is not None
-
-
-def calibrated_names(predictor: Predictor) -> list[str] | None:
-    """The labels or targets, if the calibration names them."""
-    return getattr(predictor.score, "label_names", None) or predictor.metadata.get("target_names")
-
-
-def refuse_other_names(calibrated: list[str] | None, found: list[str], owner: str, *, in_order: bool) -> None:
-    """Raises unless `owner` has the labels or targets of the calibration."""
-    if calibrated is None or calibrated == found:
-        return
-    known, present = set(calibrated), set(found)
-    lacking, extra = [name for name in calibrated if name not in present], [name for name in found if name not in known]
-    problems = [f"{verb} {some(names)}" for verb, names in (("lacks", lacking), ("adds", extra)) if names]
-    if problems or in_order:
-        difference = " and ".join(problems) or "has them in another order"
-        raise ValueError(f"the labels or targets of {owner} differ from the calibration's: it {difference}")
+def stale_because(predictor: Predictor, model: TextModel | None) -> str | None:
+    """How the weights of `model` are known to differ from those that were calibrated; None if they are not."""
+    return None if model is None else staleness(predictor, lambda: fingerprint(model.module))
 
 
 def _published(arguments: Namespace, missing: Path) -> Path:
@@ -109,13 +91,13 @@ def _published(arguments: Namespace, missing: Path) -> Path:
 def _check_weights(predictor: Predictor, model: TextModel, path: Path, arguments: Namespace) -> None:
     if predictor.fingerprint is None:
         warn(f"{path} does not say which weights it was made with, so nothing checks that they are {model.name}'s")
-    command = _calibrate_command(arguments, *flags_of(predictor))
-    advice = f"Recalibrate with: {command} (or pass --allow-stale, which voids the guarantee)"
-    try:
-        check_weights(predictor, model.module, advice=advice)
-    except StaleCalibrationError as error:
-        if not arguments.allow_stale:
-            raise StaleCalibrationError(f"{path} is stale: {error}") from None
+    problem = stale_because(predictor, model)
+    if problem and not arguments.allow_stale:
+        raise StaleCalibrationError(
+            f"{path} is stale: {problem}. Recalibrate with: {_calibrate_command(arguments, *flags_of(predictor))} "
+            "(or pass --allow-stale, which voids the guarantee)"
+        )
+    if problem:
         warn(f"{path} is stale: it was made with other weights, so the coverage guarantee does not hold")
 
 

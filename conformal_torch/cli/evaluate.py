@@ -6,12 +6,12 @@ from argparse import Namespace
 from dataclasses import asdict, fields, is_dataclass
 from typing import Any
 
-from conformal_torch.cli.answers import Answerer
-from conformal_torch.cli.calibration_file import is_stale, load_calibrated
+from conformal_torch.cli.answerers import answerer_for
+from conformal_torch.cli.calibration_file import load_calibrated, stale_because
 from conformal_torch.cli.console import printable, say
 from conformal_torch.cli.evaluation import Evaluation, Slice
 from conformal_torch.cli.findings import evaluation_of, size_text
-from conformal_torch.cli.layout import recall
+from conformal_torch.cli.layout import remembered
 from conformal_torch.cli.paths import check_destination, check_source, name_of
 from conformal_torch.cli.rows import Shard, Source, account_for_missing_targets, open_source
 from conformal_torch.cli.shards import rank, results_in_order, shard_folder
@@ -29,13 +29,13 @@ def run(arguments: Namespace) -> None:
     if rank() == 0:
         check_destination(arguments.report, arguments.data, path)
     warnings = []
-    if arguments.allow_stale and is_stale(predictor, model):
+    if arguments.allow_stale and stale_because(predictor, model):
         warnings.append("The calibration was made with other weights, so the coverage guarantee does not hold.")
 
-    with open_source(arguments.data, arguments, recall(predictor), model, with_truth=True) as source:
+    with open_source(arguments.data, arguments, remembered(predictor), model, with_truth=True) as source:
         if source is None:
             raise ValueError(f"{name_of(arguments.data)} has no rows to evaluate")
-        answerer = Answerer(predictor, source.layout.names, arguments, _SETS_IN_AN_EXAMPLE)
+        answerer = answerer_for(predictor, source.layout.names, arguments, _SETS_IN_AN_EXAMPLE)
         used = _split_table(predictor.metadata.get("table"), source)
 
         def work(shard: Shard) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def run(arguments: Namespace) -> None:
                 held_out = Split(used["hold_out"], seed=used["seed"]).held_out(shard.positions)
                 wanted = held_out | (shard.positions >= used["rows"])
             rows = source.read(shard, wanted)
-            return vars(tally_of(rows, answerer, arguments.alpha, with_examples=arguments.report is not None))
+            return vars(tally_of(rows, answerer, with_examples=arguments.report is not None))
 
         folder = shard_folder(arguments, arguments.report, path, model)
         with results_in_order(source, work, folder, "evaluating") as shards:

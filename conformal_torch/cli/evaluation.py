@@ -1,13 +1,15 @@
 """What `evaluate` found: the numbers that it prints and that the report draws."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from torch import Tensor
 
-    from conformal_torch.predictor import Predictor
-    from conformal_torch.protocols import Region
+from conformal_torch.predictor import Predictor
+from conformal_torch.protocols import Region
+
+Rule = Literal["sets", "binary-relevance", "recall", "regression"]
+Unit = Literal["label combinations", "labels", "volume"]
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Level:
 class Sizes:
     """Members of a label set, labels in a list (recall control), or volume."""
 
-    unit: Literal["label combinations", "labels", "volume"]
+    unit: Unit
     mean: float
     median: float
     percentile_90: float
@@ -61,9 +63,9 @@ class Example:
     """The record that `predict` writes for this row."""
     p_value: float | None
     """Of the truth. None for rules that have none."""
-    region: "Region"
+    region: Region
     """Of this row alone."""
-    target: "Tensor"
+    target: Tensor
     """`[1, c]` or `[1, m]`."""
 
 
@@ -71,7 +73,7 @@ class Example:
 class Evaluation:
     """Its size does not grow with the number of rows. Under recall control, coverage is the mean recall."""
 
-    rule: Literal["sets", "binary-relevance", "recall", "regression"]
+    rule: Rule
     method: str
     """The score, in words."""
     data: str
@@ -98,10 +100,10 @@ class Evaluation:
     """Up to five bands of region size, smallest first."""
     warnings: list[str]
     """Whole sentences, the one for `below_level` among them."""
-    predictor: "Predictor" = field(repr=False)
-    log_sizes: "Tensor" = field(repr=False)
+    predictor: Predictor = field(repr=False)
+    log_sizes: Tensor = field(repr=False)
     """Up to 10,000 evenly spaced quantiles of the rows' log sizes, for a histogram; may hold ±inf."""
-    p_values: "tuple[Tensor, Tensor] | None" = field(repr=False)
+    p_values: tuple[Tensor, Tensor] | None = field(repr=False)
     """The truths' p-values, rounded up to thousandths, and the rows with each. None for rules that have none."""
     examples: list[Example] = field(repr=False)
     """Up to 10 covered rows, drawn at random."""

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from conformal_torch.cli import overlap
-from conformal_torch.cli.answers import Answerer
+from conformal_torch.cli.answerers import Answerer, LabelAnswerer
 from conformal_torch.cli.evaluation import Evaluation, Example, Level, Sizes, Slice
 from conformal_torch.cli.intervals import CoverageByChance, coverage_interval, effective_calibration_rows
 from conformal_torch.cli.methods import describe
 from conformal_torch.cli.rows import Rows
 from conformal_torch.cli.tally import Counts, Tally
 
-_UNIT: dict[str, Any] = {"recall": "labels", "regression": "volume"}
 _NO_LABELS = "No row has a label. If their column is another, name it with --label-column."
 _SIZE_BANDS = 5
 _QUANTILES = 10_000
@@ -33,10 +32,10 @@ def evaluation_of(tally: Tally, answerer: Answerer, arguments: Namespace, data: 
         calibration_rows = effective_calibration_rows(test_rows, predictor.group_sizes)
     chance = CoverageByChance(whole.rows, calibration_rows, arguments.alpha)
     below_level = chance.rules_out(whole.coverage)
-    sizes = _SizeCounts(counts["log_size"], whole_numbers=answerer.rule != "regression")
+    sizes = _SizeCounts(counts["log_size"], whole_numbers=answerer.unit != "volume")
     log_mean, log_median, log_high = tally.log_total_size - math.log(whole.rows), sizes.log_at(0.5), sizes.log_at(0.9)
     size = Sizes(
-        unit=_UNIT.get(answerer.rule, "label combinations"),
+        unit=answerer.unit,
         mean=_exp(log_mean),
         median=sizes.size_of(log_median),
         percentile_90=sizes.size_of(log_high),
@@ -71,7 +70,7 @@ def evaluation_of(tally: Tally, answerer: Answerer, arguments: Namespace, data: 
         warnings=[
             *warnings,
             *_reuse_warnings(predictor.metadata.get("table"), tally.repeats, whole.rows),
-            *([_NO_LABELS] if answerer.rule != "regression" and "label" not in counts else []),
+            *([_NO_LABELS] if isinstance(answerer, LabelAnswerer) and "label" not in counts else []),
             *_warnings(whole, size, arguments.alpha, below_level),
         ],
         predictor=predictor,
@@ -192,12 +191,11 @@ def _example(row: dict[str, Any], answerer: Answerer) -> Example:
     rows = Rows([row["id"]], np.zeros(1), preds, target, features, groups)
     region = answerer.region(rows)
     p_value = getattr(answerer.predictor, "p_value", None)
-    values = dict(zip(answerer.names, row["target"], strict=True))
     return Example(
         id=row["id"],
         text=row["text"],
         group=row["group"],
-        truth=values if answerer.rule == "regression" else [name for name, on in values.items() if on],
+        truth=answerer.truth(row["target"]),
         answer=answerer.records(rows, region)[0],
         p_value=None if p_value is None else float(p_value(preds, target, **answerer.context(rows))),
         region=region,

@@ -1,14 +1,12 @@
-"""How far a measured coverage may stray by chance."""
+"""The intervals and the test behind `evaluate`'s verdict."""
 
 import math
 from collections.abc import Mapping
 
-import torch
-from torch import Tensor
+from conformal_torch.chance import CENTRAL_95, coverage_quantiles
 
 _Z_95 = 1.959963984540054
 _FALSE_ALARMS = 0.01
-_WIDEST = 100_000
 
 
 def coverage_interval(covered: float, rows: int) -> tuple[float, float]:
@@ -36,24 +34,14 @@ class CoverageByChance:
     """
 
     def __init__(self, rows: int, calibration_rows: float, alpha: float) -> None:
-        self._rows = min(rows, _WIDEST)  # More rows narrow it by less than 0.2 points, and would cost memory.
-        hits = torch.arange(self._rows + 1, dtype=torch.float64)
-        misses = self._rows - hits
-        prior = max(calibration_rows, 0) + 1
-        log_weights = _log_rising(hits, prior * (1 - alpha)) + _log_rising(misses, prior * alpha)
-        self._cumulative = log_weights.softmax(0).cumsum(0)
+        self._alarm, self._low, self._high = coverage_quantiles(
+            (_FALSE_ALARMS, *CENTRAL_95), rows, 1 - alpha, max(calibration_rows, 0) + 1
+        )
 
     def range(self) -> tuple[float, float]:
         """Holds at least 95% of such coverages."""
-        return self._quantile(0.025), self._quantile(0.975)
+        return self._low, self._high
 
     def rules_out(self, coverage: float) -> bool:
         """Whether so low a coverage happens less than once in 100 times."""
-        return coverage < self._quantile(_FALSE_ALARMS)
-
-    def _quantile(self, share: float) -> float:
-        return int(torch.searchsorted(self._cumulative, share)) / self._rows
-
-
-def _log_rising(count: Tensor, shape: float) -> Tensor:
-    return torch.lgamma(count + shape) - torch.lgamma(count + 1)
+        return coverage < self._alarm

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from conformal_torch.cli.arguments import REGRESSION_SCORES
-from conformal_torch.cli.calibration_file import calibrated_names, refuse_other_names
 from conformal_torch.cli.console import say, some
 from conformal_torch.cli.model import TextModel
+from conformal_torch.cli.names import calibrated_names, refuse_other_names
 from conformal_torch.errors import warn
 from conformal_torch.predictor import Predictor
 from conformal_torch.tables import Batch, Table
@@ -69,7 +69,7 @@ def remember(predictor: Predictor, layout: Layout) -> None:
     predictor.metadata.update(columns, **({"target_names": layout.names} if layout.is_regression else {}))
 
 
-def recall(predictor: Predictor) -> Memory:
+def remembered(predictor: Predictor) -> Memory:
     """The inverse of `remember`, also for a calibration that was made in Python."""
     group_column = {"group_column": "group"} if predictor.group_sizes else {}
     of_score = {
@@ -260,12 +260,12 @@ def _usual_targets(table: Table, names: list[str], outputs: list[str] | None) ->
 
 
 def _features(table: Table, arguments: Namespace, memory: Memory) -> list[str] | None:
-    remembered = memory.get("feature_columns")
-    if arguments.features is None and remembered:
-        return table.select(remembered)
+    known = memory.get("feature_columns")
+    if arguments.features is None and known:
+        return table.select(known)
     spec = arguments.features or (_first_of(table, _FEATURES) if memory.get("needs_features", True) else None)
     columns = None if spec is None else table.select(spec)
-    return remembered if remembered and set(remembered) == set(columns or ()) else columns
+    return known if known and set(known) == set(columns or ()) else columns
 
 
 def _first_of(table: Table, specs: Iterable[str]) -> str | None:

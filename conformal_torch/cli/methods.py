@@ -1,18 +1,15 @@
 """The methods that the command offers, by name."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import conformal_torch as ct
 from conformal_torch.cli.arguments import LABEL_SCORES, REGRESSION_SCORES
+from conformal_torch.cli.evaluation import Rule
+from conformal_torch.cli.layout import Layout
 from conformal_torch.predictor import Predictor
-
-if TYPE_CHECKING:
-    from conformal_torch.cli.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -96,7 +93,7 @@ def describe(predictor: Predictor) -> str:
 def flags_of(predictor: Predictor) -> list[str]:
     """What a text model's calibration must be given again to keep its kind of guarantee and its small sets."""
     rule = rule_of(predictor)
-    flags = ["--rule", rule] if rule in ("recall", "binary-relevance") else []
+    flags: list[str] = ["--rule", rule] if rule in ("recall", "binary-relevance") else []
     if isinstance(predictor.score, ct.LearnedInteractionScore):
         flags += ["--score", "learned"]
     if predictor.group_sizes:
@@ -104,8 +101,8 @@ def flags_of(predictor: Predictor) -> list[str]:
     return flags
 
 
-def rule_of(predictor: Predictor) -> Any:
-    """`sets`, `binary-relevance`, `recall` or `regression`: what a row's answer looks like."""
+def rule_of(predictor: Predictor) -> Rule:
+    """What a row's answer looks like."""
     if isinstance(predictor, ct.RecallPredictor):
         return "recall"
     if isinstance(predictor, ct.BinaryRelevancePredictor):

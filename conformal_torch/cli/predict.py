@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from conformal_torch.cli.answers import Answerer
+from conformal_torch.cli.answerers import Answerer, answerer_for
 from conformal_torch.cli.calibration_file import load_calibrated
 from conformal_torch.cli.console import say
-from conformal_torch.cli.layout import recall
+from conformal_torch.cli.layout import remembered
 from conformal_torch.cli.model import TextModel
 from conformal_torch.cli.paths import check_destination, check_source, name_of
 from conformal_torch.cli.rows import Rows, Shard, model_outputs, open_source
@@ -43,10 +43,10 @@ def run(arguments: Namespace) -> None:
         _answer_texts(predictor, model, arguments)
         return
 
-    memory = recall(predictor)
+    memory = remembered(predictor)
     with open_source(arguments.data, arguments, memory, model, with_truth=False) as source:
         names = source.layout.names if source else model.names if model else memory["names"] or []
-        answerer = Answerer(predictor, names, arguments, arguments.limit)
+        answerer = answerer_for(predictor, names, arguments, arguments.limit)
         if source is None:
             if rank() == 0:
                 write([], arguments.output, arguments.format, answerer.fields, names)
@@ -104,10 +104,10 @@ def _answer_texts(predictor: Predictor, model: TextModel, arguments: Namespace) 
     if predictor.group_sizes and arguments.group is None:
         raise ValueError("the calibration has a threshold for each group: say which one with --group")
     ids = [str(number + 1) for number in range(len(texts))]
-    preds = model_outputs(model, texts, recall(predictor)["kind"], [f"--text {number}" for number in ids])
+    preds = model_outputs(model, texts, remembered(predictor)["kind"], [f"--text {number}" for number in ids])
     groups = None if arguments.group is None else [as_text(arguments.group)] * len(texts)
     rows = Rows(ids, np.arange(len(texts)), preds, groups=groups, texts=texts)
-    answerer = Answerer(predictor, model.names, arguments, arguments.limit)
+    answerer = answerer_for(predictor, model.names, arguments, arguments.limit)
     if rank() == 0:
         answers = _answers(answerer, rows, arguments.format)
         write([answers], arguments.output, arguments.format, answerer.fields, model.names)

@@ -1,14 +1,12 @@
 """Turns a table, a shard at a time, into the tensors that a predictor takes."""
 
 import hashlib
-import re
-import unicodedata
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +17,6 @@ from conformal_torch.cli.console import say
 from conformal_torch.cli.devices import scoring_device
 from conformal_torch.cli.layout import Layout, Memory, find_layout
 from conformal_torch.cli.model import TextModel
-from conformal_torch.errors import warn
 from conformal_torch.tables import Batch, Table, open_table
 
 _BATCHES_SORTED_TOGETHER = 8
@@ -187,19 +184,3 @@ def account_for_missing_targets(count: int, first: str | None, arguments: Namesp
     if not arguments.drop_missing_targets:
         raise ValueError(f"{problem}. Fill them in, or leave such rows out with --drop-missing-targets")
     say(f"left out: {problem}")
-
-
-def warn_of_lookalikes(groups: Iterable[str]) -> None:
-    """`North` and `north.` may be one group or two, so they stay two and the user is told."""
-    spellings: dict[str, str] = {}
-    for group in groups:
-        letters = re.sub(r"\s+", " ", unicodedata.normalize("NFKC", group).casefold()).rstrip(" .,;:")
-        if (first := spellings.setdefault(letters, group)) != group:
-            warn(f"the groups {first!r} and {group!r} are kept apart: if they are one, spell them the same")
-
-
-def joined(parts: Sequence[Any]) -> Any:
-    """One field of several `Rows` as one value."""
-    if parts[0] is None:
-        return None
-    return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else list(chain.from_iterable(parts))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from conformal_torch.cli import overlap
-from conformal_torch.cli.answers import Answerer
+from conformal_torch.cli.answerers import Answerer, LabelAnswerer
 from conformal_torch.cli.rows import Rows
 from conformal_torch.errors import ConformalWarning
 from conformal_torch.predictor import ConformalPredictor
@@ -41,7 +41,7 @@ class Tally:
         """Takes in the next shard's."""
         for split, counts in other.counts.items():
             for key, (rows, covered) in counts.items():
-                self._count(split, key, rows, covered)
+                self.count(split, key, rows, covered)
         self.log_total_size = float(
             torch.tensor([self.log_total_size, other.log_total_size], dtype=torch.float64).logsumexp(0)
         )
@@ -51,42 +51,36 @@ class Tally:
         self.examples = sorted(self.examples + other.examples, key=lambda row: _lot(row["id"]))[:EXAMPLES]
         self.misses = sorted(self.misses + other.misses, key=lambda row: _lot(row["id"]))[:EXAMPLES]
 
-    def _count(self, split: str, key: str, rows: float, covered: float) -> None:
+    def count(self, split: str, key: str, rows: float, covered: float) -> None:
         total = self.counts.setdefault(split, {}).setdefault(key, [0, 0.0])
         total[0] += rows
         total[1] += covered
 
-    def _count_by(self, split: str, keys: Iterable[object], covered: Tensor) -> None:
+    def count_by(self, split: str, keys: Iterable[object], covered: Tensor) -> None:
         for key, share in zip(keys, covered.tolist(), strict=True):
-            self._count(split, str(key), 1, share)
+            self.count(split, str(key), 1, share)
 
 
-def tally_of(rows: Rows, answerer: Answerer, alpha: float, *, with_examples: bool) -> Tally:
+def tally_of(rows: Rows, answerer: Answerer, *, with_examples: bool) -> Tally:
     """Of one shard."""
     tally = Tally(without_target=len(rows.without_target), first_without_target=next(iter(rows.without_target), None))
     if not rows or rows.target is None:
         return tally
     region = answerer.region(rows)
-    if answerer.rule == "recall":
-        covered = region.recall(rows.target)
-        log_size, exact = region.possible.sum(dim=1).double().log(), torch.ones(len(rows), dtype=torch.bool)
-    else:
-        size = region.size()
-        covered, log_size, exact = region.contains(rows.target).double(), size.log_size, size.exact
+    covered, log_size, exact = answerer.measure(region, rows.target)
 
     tally.log_total_size = float(log_size.logsumexp(0))
-    tally._count("all", "", len(rows), float(covered.sum()))
-    tally._count_by("log_size", (f"{log:.3f}" for log in log_size.tolist()), covered)
-    tally._count_by("exact", exact.tolist(), covered)
-    tally._count_by("whole_space", region.threshold.isposinf().tolist(), covered)
+    tally.count("all", "", len(rows), float(covered.sum()))
+    tally.count_by("log_size", (f"{log:.3f}" for log in log_size.tolist()), covered)
+    tally.count_by("exact", exact.tolist(), covered)
+    tally.count_by("whole_space", region.threshold.isposinf().tolist(), covered)
     if rows.groups is not None:
-        tally._count_by("group", rows.groups, covered)
-    if answerer.rule != "regression":
+        tally.count_by("group", rows.groups, covered)
+    if isinstance(answerer, LabelAnswerer):
         row, label = rows.target.nonzero(as_tuple=True)
-        # Under recall control a label is found or missed on its own, whatever happens to the rest of its row.
-        found = region.possible[row, label].double() if answerer.rule == "recall" else covered[row]
-        tally._count_by("label", map(answerer.names.__getitem__, label.tolist()), found)
-    _count_levels(tally, rows, answerer, sorted({alpha, *_OTHER_LEVELS}), covered)
+        found = answerer.found(region, covered, row, label)
+        tally.count_by("label", map(answerer.names.__getitem__, label.tolist()), found)
+    _count_levels(tally, rows, answerer, sorted({answerer.alpha, *_OTHER_LEVELS}), covered)
     if table := answerer.predictor.metadata.get("table"):
         tally.repeats = overlap.repeats(rows, table["sample"])
     if with_examples:
@@ -99,7 +93,7 @@ def _count_levels(tally: Tally, rows: Rows, answerer: Answerer, levels: list[flo
     if isinstance(predictor, ConformalPredictor):
         p_values = predictor.p_value(rows.preds, rows.target, **context)
         # Rounding up leaves "p > α" as it is for every α in thousandths.
-        tally._count_by("p_value", ((p_values * 1000 - 1e-9).ceil() / 1000).tolist(), covered)
+        tally.count_by("p_value", ((p_values * 1000 - 1e-9).ceil() / 1000).tolist(), covered)
         at_level = [p_values > level for level in levels]
     else:
         scores = predictor.scores(rows.preds, rows.target)
@@ -107,7 +101,7 @@ def _count_levels(tally: Tally, rows: Rows, answerer: Answerer, levels: list[flo
             warnings.simplefilter("ignore", ConformalWarning)  # Nobody asked for these levels.
             at_level = [predictor.covered(scores, alpha=level, groups=context["groups"]) for level in levels]
     for level, hits in zip(levels, at_level, strict=True):
-        tally._count("level", str(level), len(rows), float(hits.sum()))
+        tally.count("level", str(level), len(rows), float(hits.sum()))
 
 
 def _drawn(rows: Rows, among: Tensor) -> list[dict[str, Any]]:

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from conformal_torch.atomic import replacing
+from conformal_torch.cli.answerers import Record
 from conformal_torch.cli.console import printable
-
-Record = dict[str, Any]
 
 _FORMAT_OF_SUFFIX = {"": "jsonl", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 _FORMAT_OF_SUFFIX |= {".csv": "csv", ".parquet": "parquet", ".txt": "text"}

@@ -78,13 +78,12 @@ def explain(
     # Confidence and credibility speak of the two best combinations, in the set or not.
     listing = search.members(torch.full_like(thresholds, math.inf), max(top, 2), "auto", effort)
     best = Members(listing, search.n_labels, names, p_values, thresholds.device)
-    on, off, bounded = search.minima(None, None, effort)
-    possible = on <= thresholds[:, None]
-    certain = possible & (off > thresholds[:, None])
+    lowest = search.minima(None, None, effort)
+    certain, possible = lowest.bounds(thresholds)
     doubtful = possible & ~certain
-    order = on.masked_fill(~doubtful, math.inf).argsort(dim=1, stable=True)
+    order = lowest.on.masked_fill(~doubtful, math.inf).argsort(dim=1, stable=True)
     exclusions, compared = _exclusions(search, thresholds, order, doubtful.sum(dim=1), effort)
-    complete = best.ranked & bounded & compared
+    complete = best.ranked & lowest.complete & compared
 
     explanations = []
     for row in range(len(search)):

@@ -55,7 +55,7 @@ class InteractionScore(LabelScore, kind="interaction_score"):
         self._weight: float = float(weight)
         self.inputs = checked_inputs(inputs)
         self.label_names = checked_names(label_names)
-        self._penalty: Penalty | None = None
+        self.penalty: Penalty | None = None
         self._mu_given: bool = mu is not None
         if mu is not None:
             self._set_penalty(Penalty.from_matrix(mu))
@@ -73,13 +73,13 @@ class InteractionScore(LabelScore, kind="interaction_score"):
     @property
     def mu(self) -> Tensor:
         """float64 `[c, c]`: a dense copy of μ, without `weight`. Refused above 16,384 labels."""
-        if self._penalty is None:
+        if self.penalty is None:
             raise ValueError("the InteractionScore has no mu yet: call fit(target=...) first")
-        return self._penalty.dense()
+        return self.penalty.dense()
 
     @property
     def n_labels(self) -> int | None:
-        return None if self._penalty is None else len(self._penalty)
+        return None if self.penalty is None else len(self.penalty)
 
     def _fit(self, *, target: Array, preds: Array | None, features: Array | None) -> None:
         train = label_lists(target)
@@ -91,7 +91,7 @@ class InteractionScore(LabelScore, kind="interaction_score"):
     def _set_penalty(self, penalty: Penalty) -> None:
         checked_names(self.label_names, len(penalty))
         self._interactions = Interactions(penalty, self._weight)
-        self._penalty = penalty
+        self.penalty = penalty
 
     def _search(self, outputs: Tensor) -> PairwiseSearch:
         probabilities = self.inputs == "probabilities"
@@ -110,7 +110,7 @@ class InteractionScore(LabelScore, kind="interaction_score"):
             "weight": self._weight,
             "inputs": self.inputs,
             "label_names": checked_names(self.label_names, self.n_labels),
-            "penalty": self._penalty,
+            "penalty": self.penalty,
             "mu_given": self._mu_given,
         }
 

@@ -1,7 +1,7 @@
 """The listed members of a batch of label sets."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -62,8 +62,7 @@ class Members:
 
     def names(self, row: int) -> list[list[str]]:
         """Each member's label names, in column order. Without `label_names`, a label's name is its number."""
-        name = str if self._names is None else self._names.__getitem__
-        return [[name(label) for label in member] for member in self.indices(row)]
+        return [list(map(self._name, member)) for member in self.indices(row)]
 
     def scores(self, row: int) -> Tensor:
         """float64 `[n]`, ascending."""
@@ -73,6 +72,24 @@ class Members:
         """float64 `[n]`, descending. Only for sets that a calibrated predictor made."""
         scores = self.scores(row)
         return calibrated(self._p_values)(scores, torch.full(scores.shape, self._index(row)))
+
+    @property
+    def has_p_values(self) -> bool:
+        """Whether a calibrated predictor made the sets."""
+        return self._p_values is not None
+
+    def of_all_rows(self) -> tuple[list[list[str]], Tensor]:
+        """`names` and `p_values` of one or more rows, end to end: row by row, they take longer than the search."""
+        rows = [self._listing.row(row) for row in range(len(self))]
+        scores = torch.from_numpy(np.concatenate([row.scores for row in rows]))
+        names = list(map(self._name, np.concatenate([row.labels for row in rows]).tolist()))
+        spans = pairwise([0, *np.concatenate([row.starts[1:] - row.starts[:-1] for row in rows]).cumsum().tolist()])
+        p_values = calibrated(self._p_values)(scores, torch.repeat_interleave(self._listing.counts))
+        return [names[start:end] for start, end in spans], p_values
+
+    @property
+    def _name(self) -> Callable[[int], str]:
+        return str if self._names is None else self._names.__getitem__
 
     def _row(self, row: int) -> Row:
         return self._listing.row(self._index(row))

@@ -39,6 +39,11 @@ class Minima(NamedTuple):
     complete: Tensor
     """bool `[B]`. Where False, some entries are only lower bounds."""
 
+    def bounds(self, thresholds: Tensor) -> tuple[Tensor, Tensor]:
+        """bool `[B, c]` twice: the labels in every member, and in some member."""
+        possible = self.on <= thresholds[:, None]
+        return possible & (self.off > thresholds[:, None]), possible
+
 
 class Row(NamedTuple):
     """One row's members, best first. Member `k` has the ascending `labels[starts[k] : starts[k + 1]]`."""

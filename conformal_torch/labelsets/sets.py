@@ -134,10 +134,8 @@ class LabelSets(Region):
         """The labels in every member and in some member, found without listing."""
         effort, parts = self._effort(workers, max_steps, _SEARCH_STEPS), []
         for sets in self._parts(effort):
-            thresholds = sets._thresholds
-            on, off, complete = sets._search.minima(thresholds, None, effort)
-            possible = on <= thresholds[:, None]
-            parts.append((possible & (off > thresholds[:, None]), possible, complete))
+            lowest = sets._search.minima(sets._thresholds, None, effort)
+            parts.append((*lowest.bounds(sets._thresholds), lowest.complete))
         return LabelBounds(*(self._here(torch.cat(field)) for field in zip(*parts, strict=True)))
 
     def label_p_values(self, *, workers: int | None = None, max_steps: int | None = None) -> LabelPValues:

@@ -73,7 +73,7 @@ def coverage_of(region: Region, target: Array) -> tuple[Tensor, Tensor]:
     covered = checked_region(region).contains(target).cpu()
     if covered.ndim != 1:
         raise ValueError(f"target must have one output a row, but has {covered.shape[1]} candidates a row")
-    if not getattr(region, "drop_missing", False):
+    if not region.drop_missing:
         return covered, torch.ones_like(covered)
     missing = as_tensor(target, "target").isnan().cpu()
     return covered, ~(missing.any(dim=1) if missing.ndim > 1 else missing)

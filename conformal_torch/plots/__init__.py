@@ -5,12 +5,11 @@ matplotlib's settings. To stay off pyplot, as a server should, pass `Figure(layo
 """
 
 from conformal_torch.plots.coverage import coverage_by_group, coverage_by_level
-from conformal_torch.plots.labels import combinations, label_sets, penalty_matrix
+from conformal_torch.plots.labels import label_sets, penalty_matrix
 from conformal_torch.plots.regression import regions
 from conformal_torch.plots.sizes import size_distribution
 
 __all__ = [
-    "combinations",
     "coverage_by_group",
     "coverage_by_level",
     "label_sets",

@@ -23,10 +23,8 @@ def axes_or_new(ax: "Axes | None", size: tuple[float, float] = (5.5, 4.0)) -> "A
     """`ax`, or the axes of a new pyplot figure of `size` inches."""
     if ax is not None:
         return ax
-    try:
-        from matplotlib import pyplot
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError("plots need matplotlib: pip install matplotlib") from error
+    from matplotlib import pyplot  # Only here, so that a caller with axes of its own stays off pyplot.
+
     return pyplot.subplots(figsize=size, layout="constrained")[1]
 
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from conformal_torch.chance import sampling_band
 from conformal_torch.groups import group_name, group_names
 from conformal_torch.inputs import Array
 from conformal_torch.level import exact_alpha
 from conformal_torch.plots import canvas
-from conformal_torch.plots.band import sampling_band
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -36,8 +36,8 @@ def label_sets(
     if target is not None:
         target = as_tensor(target, "target").to_dense()
         target = target[row] if target.ndim == 2 and len(target) == len(sets) else target
-    p_values = None if one._p_values is None else members.p_values(0)
-    ax = combinations(members[0], label_names=one.label_names, p_values=p_values, target=target, ax=ax)
+    p_values = members.p_values(0) if members.has_p_values else None
+    ax = _combinations(members[0], one.label_names, p_values, target, ax)
     listed, total = len(members[0]), float(size.log_size.exp())
     if members.complete[0]:
         title = f"All {listed} label sets" if listed > 1 else ["No label set is plausible", "One label set"][listed]
@@ -53,31 +53,24 @@ def label_sets(
     return ax
 
 
-def combinations(
-    members: Array,
-    *,
-    label_names: Sequence[str] | None = None,
-    p_values: Array | None = None,
-    target: Array | None = None,
-    ax: "Axes | None" = None,
+def _combinations(
+    members: Tensor,
+    label_names: Sequence[str] | None,
+    p_values: Tensor | None,
+    target: Tensor | None,
+    ax: "Axes | None",
 ) -> "Axes":
-    """A matrix with a column for each of the 0/1 `[k, c]` `members`, and a line for each label that any of them has.
+    """A matrix with a column for each of the bool `[k, c]` `members`, and a line for each label that any of them has.
 
     The true labels, `target` `[c]`, are highlighted, in a column of their own if they are no member.
-
-    >>> ax = combinations([[1, 0, 0], [1, 0, 1]], label_names=["fire", "smoke", "noise"], target=[1, 0, 1])
-    >>> [label.get_text() for label in ax.get_yticklabels()]
-    ['fire', 'noise']
     """
-    columns = canvas.numbers(members, "members", ndim=2) != 0
+    columns = members.cpu().numpy()
     if len(columns) > _MOST_COLUMNS:
         raise ValueError(f"{len(columns)} label sets are too many to read: plot at most {_MOST_COLUMNS}")
     names = _names(label_names, columns.shape[1])
     captions = [str(rank + 1) for rank in range(len(columns))]
     if p_values is not None:
-        captions = [f"{value:.2f}".removeprefix("0") for value in canvas.numbers(p_values, "p_values")]
-        if len(captions) != len(columns):
-            raise ValueError(f"p_values has {len(captions)} entries, but there are {len(columns)} members")
+        captions = [f"{value:.2f}".removeprefix("0") for value in p_values.tolist()]
     is_truth = np.zeros(len(columns), dtype=bool)
     if target is not None:
         truth = canvas.numbers(target, "target") != 0
@@ -125,7 +118,7 @@ def penalty_matrix(
     """
     canvas.check_limit(limit)
     if isinstance(mu, Score):
-        penalty = getattr(mu, "_penalty", None)
+        penalty = getattr(mu, "penalty", None)
         if not isinstance(penalty, Penalty):
             raise ValueError(f"this {type(mu).__name__} has no mu: pass a fitted InteractionScore, or a matrix")
         label_names = getattr(mu, "label_names", None) if label_names is None else label_names

@@ -2,9 +2,6 @@
 
 from numpy.typing import NDArray
 
-INSTRUCTIONS: str
-"""The vector instructions chosen for this processor: "avx512", "avx2" or "portable"."""
-
 class Scan:
     """Searches `points` `[n, d]` by going through all of them. It refers to the array, which must not change."""
 

@@ -58,7 +58,6 @@ class Boxes(Region):
         """float64 `[B, m]`: the predictions."""
         self.threshold = threshold
         self.drop_missing = drop_missing
-        """Whether `contains` takes a missing (NaN) target, and says False, in place of raising."""
         self._difficulty = difficulty
         self._marginals = marginals
         self._flat = flat
@@ -106,7 +105,7 @@ class Boxes(Region):
         index = torch.arange(len(self), device=self.center.device)[rows].reshape(-1)
         part = copy.copy(self)
         part.center, part._difficulty = self.center[index], self._difficulty[index]
-        part.threshold, part._p_values = self.threshold[index], None
+        part.threshold = self.threshold[index]
         return part
 
     def __repr__(self) -> str:

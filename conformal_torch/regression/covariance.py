@@ -34,6 +34,9 @@ class Covariance(Storable, ABC):
     needs_features: bool = True
     """Whether `fit` and `shapes` get features. If not, they get None."""
 
+    shared: bool = False
+    """Whether all rows get the same factor, which a region then keeps once."""
+
     degrees_of_freedom: float = math.inf
     """Of the Student-t law whose scale matrix this is; inf for a Gaussian. Only the density score reads it."""
 
@@ -80,7 +83,7 @@ class Covariance(Storable, ABC):
 class GlobalCovariance(Covariance, kind="global_covariance"):
     """The sample covariance of all fitting residuals: what `EllipsoidScore()` uses when it is given no other."""
 
-    needs_features = False
+    needs_features, shared = False, True
     _factor: Tensor
 
     def __repr__(self) -> str:

@@ -105,7 +105,7 @@ class EllipsoidScore(Score, kind="ellipsoid_score"):
         flat = as_tensor(preds, "preds").ndim == 1
         preds, features = self._checked(preds, features)
         thresholds = row_thresholds(threshold, len(preds), preds.device).contiguous()
-        shared = isinstance(self.covariance, GlobalCovariance)
+        shared = self.covariance.shared
         centers = preds.new_empty(preds.shape)
         factors = preds.new_empty(min(len(preds), 1) if shared else len(preds), preds.shape[1], preds.shape[1])
         for rows, center, factor in self._chunks(preds, features):

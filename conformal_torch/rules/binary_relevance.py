@@ -56,7 +56,7 @@ class BinaryRelevancePredictor(Predictor, kind="binary_relevance_predictor"):
         outputs = self.score.outputs(preds, self._n_labels())
         thresholds = self._label_thresholds(alpha, groups, len(outputs)).to(outputs.device)
         if non_empty:
-            thresholds = thresholds.maximum(self._floors(outputs, None))
+            thresholds = thresholds.maximum(self.floors(outputs, None))
         return self.score.boxes(outputs, thresholds)
 
     def covered(self, scores: Tensor, *, alpha: float = 0.1, groups: Array | None = None) -> Tensor:
@@ -69,7 +69,7 @@ class BinaryRelevancePredictor(Predictor, kind="binary_relevance_predictor"):
     def _uncalibrated(cls, state: State) -> Self:
         return cls(state["score"].inputs, state["score"].label_names)
 
-    def _floors(self, preds: Array, features: Array | None) -> Tensor:
+    def floors(self, preds: Array, features: Array | None) -> Tensor:
         return self.score.cheaper_costs(self.score.outputs(preds))
 
     def _label_thresholds(self, alpha: float, groups: Array | None, rows: int) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ class PerLabelScore(Score):
     def is_fitted(self) -> bool:
         return True
 
-    def fit(self, *, target: Array, preds: Array | None = None, features: Array | None = None, **more: Any) -> Self:
+    def fit(self, *, target: Array, preds: Array | None = None, features: Array | None = None) -> Self:
         """Learns nothing, so it neither outdates a calibration nor uses up rows."""
         return self
 

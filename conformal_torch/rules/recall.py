@@ -90,7 +90,7 @@ class RecallPredictor(Predictor, kind="recall_predictor"):
         outputs = self.score.outputs(preds, self._n_labels)
         thresholds = self._thresholds(alpha, groups, len(outputs)).to(outputs.device)
         if non_empty:
-            thresholds = torch.maximum(thresholds, self._floors(outputs, None))
+            thresholds = torch.maximum(thresholds, self.floors(outputs, None))
         return self.score.boxes(outputs, thresholds[:, None])
 
     def cutoff(self, alpha: float = 0.1, *, group: str | int | None = None) -> float:
@@ -110,10 +110,10 @@ class RecallPredictor(Predictor, kind="recall_predictor"):
         predictor._n_labels = state["n_labels"]
         return predictor
 
-    def _floors(self, preds: Array, features: Array | None) -> Tensor:
+    def floors(self, preds: Array, features: Array | None) -> Tensor:
         return self.score.costs(self.score.outputs(preds).amax(dim=1))[0]
 
-    def _covered_non_empty(self, scores: Tensor, floors: Tensor, alpha: float, groups: Array | None) -> Tensor:
+    def covered_non_empty(self, scores: Tensor, floors: Tensor, alpha: float, groups: Array | None) -> Tensor:
         return _recall(scores, self._thresholds(alpha, groups, len(scores)).maximum(floors))
 
     def _arrange(self, scores: Tensor) -> Tensor:

@@ -58,9 +58,6 @@ class Reading:
             self._stack.callback(self._seen[position].close)
         return self._seen[position]
 
-    def has_texts(self) -> bool:
-        return self._default(_TEXTS) is not None
-
     def has_labels(self, known: Sequence[str]) -> bool:
         return self._default((*_LABELS, known)) is not None or len(self._numbered_labels) > 1
 

@@ -24,10 +24,6 @@ class Table:
         """Whether all of these columns exist."""
         return self._reading.columns.has(columns)
 
-    def has_texts(self) -> bool:
-        """Whether `Batch.texts` finds its columns unasked."""
-        return self._reading.has_texts()
-
     def has_labels(self, known: Sequence[str]) -> bool:
         """Whether `Batch.labels` finds its columns unasked."""
         return self._reading.has_labels(known)

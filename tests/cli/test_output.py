@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from conformal_torch.cli import console
-from conformal_torch.cli.answers import Answerer
+from conformal_torch.cli.answerers import Answerer
 from tests.cli.support import labelled_logits, logit_rows, regression, regression_rows, write_csv, write_jsonl
 
 ROOT = Path(__file__).parents[2]

@@ -297,6 +297,15 @@ def test_binary_relevance(run, logits):
     assert run("evaluate --data test.csv --json").json["coverage"] == boxes.contains(logits.test[1]).double().mean()
 
 
+def test_non_empty_fills_the_empty_boxes_of_binary_relevance(run, tmp_path):
+    write_jsonl(tmp_path / "sure.jsonl", [{"logits": [5.0, -5.0], "labels": [1, 0]}] * 30)
+    write_jsonl(tmp_path / "odd.jsonl", [{"logits": [1.0, -1.0]}])
+    run("calibrate --data sure.jsonl --rule binary-relevance --label-names a,b")
+    assert run("predict --data odd.jsonl").rows[0]["size"] == 0
+    (row,) = run("predict --data odd.jsonl --non-empty").rows
+    assert (row["size"], row["certain"], row["possible"]) == (1, ["a"], ["a"])
+
+
 def test_the_learned_score_fits_on_a_file_or_on_a_share(run, logits, tmp_path):
     fit = labelled_logits(120, seed=9)
     write_csv(tmp_path / "fit.csv", logit_rows(*fit))

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import conformal_torch as ct
+from conformal_torch.cli.arguments import parse
 from conformal_torch.cli.split import Split
+from conformal_torch.regression.predicted_covariance import FORMS
 from tests.cli.support import regression, regression_rows, write_csv, write_jsonl
 
 FIT, CALIBRATION, TEST = regression(150, 0), regression(99, 1), regression(60, 2)
@@ -43,6 +45,12 @@ def test_every_score_equals_the_library(run, flags):
     found = run("evaluate --data test.csv --json").json
     assert found["coverage"] == region.contains(TEST[1]).double().mean()
     assert found["size"]["mean"] == pytest.approx(region.log_size().exp().mean().item())
+
+
+def test_the_flag_offers_the_librarys_covariance_forms(capsys):
+    with pytest.raises(SystemExit):
+        parse(["calibrate", "--help"])
+    assert f"holds: {', '.join(FORMS)} (default" in " ".join(capsys.readouterr().out.split())
 
 
 def test_a_row_describes_its_whole_ellipsoid(run):

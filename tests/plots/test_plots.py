@@ -12,7 +12,7 @@ from scipy import stats
 
 import conformal_torch as ct
 from conformal_torch import plots
-from conformal_torch.plots.band import sampling_band
+from conformal_torch.chance import sampling_band
 
 AWKWARD = ["$5 to $10", r"$\nonsense{$", "<b>&"]
 
@@ -154,7 +154,7 @@ def test_bad_input_names_its_cause(ax):
         "NaN": lambda: plots.size_distribution([math.nan], ax=ax),
         "counts must be": lambda: plots.size_distribution([1.0], counts=[1, 2], ax=ax),
         "there are 2 rows": lambda: plots.label_sets(label_sets(), 2, ax=ax),
-        "label_names has 1": lambda: plots.combinations([[1, 0]], label_names=["a"], ax=ax),
+        "label_names has 1": lambda: plots.penalty_matrix([[0, 1], [1, 0]], label_names=["a"], ax=ax),
         "has no mu": lambda: plots.penalty_matrix(ct.InteractionScore(), ax=ax),
         "got Ellipsoids": lambda: plots.label_sets(ellipsoids(), ax=ax),
         "predict returns": lambda: plots.regions(np.ones((3, 2)), ax=ax),

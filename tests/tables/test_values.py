@@ -54,7 +54,6 @@ def test_columns_by_name_and_pattern(tmp_path):
         assert table.select("a,b") == ["a,b"]
         assert table.select("b, A") == ["b", "A"]
         assert not table.has("prob_*")
-        assert not table.has_texts()
 
 
 def test_ids(tmp_path):

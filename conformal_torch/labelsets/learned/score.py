@@ -44,6 +44,8 @@ class LearnedInteractionScore(LabelScore, kind="learned_interaction_score"):
     [['cat', 'dog']]
     """
 
+    takes_train_target = True
+
     def __init__(self, inputs: str = "logits", label_names: Sequence[str] | None = None, seed: int = 0) -> None:
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise ValueError(f"seed must be a whole number that is not negative, got {seed!r}")
@@ -56,7 +58,7 @@ class LearnedInteractionScore(LabelScore, kind="learned_interaction_score"):
     def n_labels(self) -> int | None:
         return None if self._model is None else len(self._model.penalty)
 
-    def fit(  # type: ignore[override]
+    def fit(
         self,
         *,
         target: Array,
@@ -72,7 +74,8 @@ class LearnedInteractionScore(LabelScore, kind="learned_interaction_score"):
             features: ignored.
             train_target: the labels `[N, c]` of other rows, such as the classifier's training rows. Optional.
         """
-        return super().fit(target=target, preds=preds, features=features, train_target=train_target)
+        self._fit(target=target, preds=preds, features=features, train_target=train_target)
+        return self._record_fit(preds, target, train_target)
 
     def _fit(
         self, *, target: Array, preds: Array | None, features: Array | None, train_target: Array | None = None

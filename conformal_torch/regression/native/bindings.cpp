@@ -118,7 +118,6 @@ void squared_distances(In<double, 3> factors, In<double, 2> centres, In<Number, 
 NB_MODULE(_neighbors, module) {
   using namespace conformal;
   nb::set_leak_warnings(false);  // Python need not free a fitted score before it exits.
-  module.attr("INSTRUCTIONS") = kFastest.name.data();
   nb::class_<Held<ScanIndex>>(module, "Scan").def(nb::init<In<double, 2>>()).def("nearest", scan_nearest);
   nb::class_<Held<KdTree>>(module, "Tree").def(nb::init<In<double, 2>>()).def("nearest", tree_nearest);
   module.def("covariance", covariance);
