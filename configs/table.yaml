@@ -15,4 +15,3 @@ trainer:
   default_root_dir: runs/table
   max_epochs: 60
   accelerator: cpu
-  log_every_n_steps: 1

@@ -1,13 +1,14 @@
 """`python -m train fit --config FILE`: LightningCLI's `fit`, followed by calibration, a test and the export."""
 
-import sys
 import warnings
 
 import torch
+import transformers
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
+from conformal_torch.cli.console import plain_warnings, printable, say
 from conformal_torch.labelsets.score import LabelScore
 from conformal_torch.level import exact_alpha
 from conformal_torch.protocols import Score
@@ -15,6 +16,8 @@ from train.data import SplitData
 from train.finish import finish, summary
 from train.model import Model
 
+# In place of the generated one, whose seventy lines would bury each error.
+_USAGE = "python -m train fit --config FILE [--config OVERLAY] [--data.path FILE] [--SECTION.SETTING VALUE ...]"
 _TRAINER_DEFAULTS = {
     "max_epochs": 20,
     "default_root_dir": "runs/default",
@@ -65,14 +68,17 @@ class TrainingCLI(LightningCLI):
             torch.distributed.destroy_process_group()
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             score, alpha = self.config_init["fit.conformal.score"], self.config["fit.conformal.alpha"]
-            print(summary(finish(trainer, self.model, self.datamodule, score, alpha), trainer.default_root_dir))
+            results = finish(trainer, self.model, self.datamodule, score, alpha)
+            print(printable(summary(results, trainer.default_root_dir)))
 
 
 def main(arguments: list[str] | None = None) -> int:
     """Runs the command line, or `arguments` in its place, and returns the exit status."""
-    with warnings.catch_warnings():
+    transformers.logging.set_verbosity_error()  # It would report the new head as missing weights.
+    with plain_warnings():
         # Batches are slices of tensors in memory, which worker processes would only slow down.
         warnings.filterwarnings("ignore", ".*does not have many workers")
+        warnings.filterwarnings("ignore", ".*smaller than the logging interval")  # True of any small file.
         warnings.filterwarnings("ignore", ".*LeafSpec")  # Between Lightning and torch; nothing a user can change.
         try:
             TrainingCLI(
@@ -84,11 +90,11 @@ def main(arguments: list[str] | None = None) -> int:
                 trainer_defaults=_TRAINER_DEFAULTS,
                 auto_configure_optimizers=False,
                 save_config_kwargs={"overwrite": True},
-                parser_kwargs={"prog": "python -m train"},
+                parser_kwargs={"prog": "python -m train", "fit": {"usage": _USAGE}},
                 args=arguments,
             )
         except (ValueError, OSError, MisconfigurationException) as error:
-            print(f"error: {_unwrapped(error)}", file=sys.stderr)
+            say(f"error: {_unwrapped(error)}")
             return 1
     return 0
 

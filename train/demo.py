@@ -59,7 +59,6 @@ def main() -> None:
     folder = parser.parse_args().folder
     del sys.argv[1:]  # LightningCLI warns when it gets arguments both ways.
     logging.disable(logging.INFO)
-    transformers.logging.set_verbosity_error()  # It would report that the new head is not trained yet.
     transformers.logging.disable_progress_bar()
     text_demo(folder / "demo")
     regression_demo(folder / "synthetic")

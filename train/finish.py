@@ -21,7 +21,8 @@ from train.model import Model
 def finish(trainer: Trainer, model: Model, data: SplitData, score: Score, alpha: float) -> dict[str, Any]:
     """Writes `model/`, `splits/` and `results.json` into the Trainer's root folder, and returns the results.
 
-    It runs in one process and in float32, as the command will, whatever the training used.
+    It runs in one process and in float32, as the command will, whatever the training used. That is why it
+    calibrates the outputs that it exports, where `ConformalCallback.recalibrate` would use the Trainer's precision.
     """
     folder = Path(trainer.default_root_dir)
     for name in ("model", "splits"):
@@ -60,12 +61,16 @@ def summary(results: dict[str, Any], folder: str) -> str:
     figures = {name.replace("_", " "): value for name, value in results.items() if name not in ("rows", "groups")}
     figures |= {f"coverage of {group}": value for group, value in results.get("groups", {}).items()}
     width = max(map(len, figures))
-    lines = [
-        f"  {name:<{width}}  {'unbounded' if value is None else f'{value:.4g}'}" for name, value in figures.items()
-    ]
+    lines = [f"  {name:<{width}}  {_shown(value)}" for name, value in figures.items()]
     return "\n".join(
         [f"Rows: {rows}. On the test rows:", *lines, f"Wrote the calibrated model to {Path(folder, 'model')}"]
     )
+
+
+def _shown(value: float | None) -> str:
+    if value is None:
+        return "unbounded"
+    return f"{value:,.0f}" if 1e3 <= value < 1e9 else f"{value:.4g}"
 
 
 @torch.no_grad()

@@ -61,15 +61,15 @@ def test_missing_targets_are_counted_or_left_out(fit, table):
     _, target, write = table
     target[[4, 9], 1] = np.nan
     write()
-    assert "2 of 600 rows lack a target, the first with id 5" in fit("table", "--data.path=table.csv", status=1)
-    fit("table", "--data.path=table.csv", "--data.drop_missing_targets=true", PLAIN_SCORE)
+    printed = fit("table", "--data.path=table.csv", status=1)
+    assert "2 of 600 rows lack a target, the first with id 5, in 'target_small'" in printed
+    assert "left out 2 of 600" in fit("table", "--data.path=table.csv", "--data.drop_missing_targets=true", PLAIN_SCORE)
     assert sum(results()["rows"].values()) == 598
 
 
 def test_too_few_calibration_rows_give_unbounded_regions(fit, table):
-    with pytest.warns(ct.ConformalWarning, match="needs at least 9"):
-        printed = fit("table", "--data.path=table.csv", "--data.splits.calibration=5", PLAIN_SCORE)
-    assert "unbounded" in printed
+    printed = fit("table", "--data.path=table.csv", "--data.splits.calibration=5", PLAIN_SCORE)
+    assert "needs at least 9" in printed and "unbounded" in printed
     assert (results()["coverage"], results()["mean_size"]) == (1, None)
 
 
@@ -83,6 +83,15 @@ def test_a_diverged_run_leaves_the_earlier_export(fit, table):
 def test_a_target_cannot_be_a_feature(fit, table):
     printed = fit("table", "--data.path=table.csv", "--data.feature_columns=[x,target_big]", status=1)
     assert "'target_big' is both a feature and a target" in printed
+
+
+def test_a_column_of_words_is_named_and_can_be_left_out(fit, table):
+    header, *lines = Path("table.csv").read_text().splitlines()
+    Path("table.csv").write_text("\n".join([f"{header},Site", *(f"{line},north" for line in lines)]))
+    printed = fit("table", "--data.path=table.csv", status=1)
+    assert "line 2: column 'Site'" in printed and "--data.ignored_columns" in printed
+    fit("table", "--data.path=table.csv", "--data.ignored_columns=site", PLAIN_SCORE)
+    assert Regressor.load("run/model").feature_names == ["x", "time", "one"]
 
 
 def test_two_ranks_calibrate_on_each_row_once(table, pytestconfig, monkeypatch):

@@ -58,6 +58,18 @@ def test_only_the_head_trains_unless_the_encoder_is_released(encoder):
     assert not any(".layer.1." in name for name in released)  # The layer that takes the mean.
 
 
+def test_dropout_is_on_for_training(encoder):
+    assert all(module.training for module in TextClassifier(LABELS, encoder, frozen=False).modules())
+
+
+@pytest.mark.parametrize("change", [{"num_hidden_layers": 2}, {"intermediate_size": 8}])
+def test_an_encoder_that_would_be_partly_random_is_refused(encoder, change):
+    folder = saved_encoder("bert", encoder)
+    AutoConfig.from_pretrained(folder, **change).save_pretrained(folder)
+    with pytest.raises(ValueError, match="no fitting weights"):
+        TextClassifier(LABELS, folder)
+
+
 def test_unusable_encoders_and_lengths_are_refused(encoder):
     with pytest.raises(ValueError, match="max_length must be from 3 to 256"):
         TextClassifier(LABELS, encoder, max_length=257)

@@ -106,14 +106,21 @@ def test_a_hub_data_set_shaped_like_the_papers(fit, encoder, tickets, monkeypatc
 def test_a_spreadsheet_trains_like_json_lines_and_its_columns_are_remembered(fit_text, tickets, capsys):
     fit_text("text", PLAIN_SCORE)
     expected = results()
-    lines = ["Nr;Message;Topics", *(f"{row['id']};{row['text']};{'|'.join(row['labels'])}" for row in tickets)]
+    lines = ["Nr;Message;Topics", *(f"{row['id']};{row['text']};{'/'.join(row['labels'])}" for row in tickets)]
     Path("tickets.csv.gz").write_bytes(gzip.compress("\r\n".join(lines).encode("utf-8-sig")))
     columns = ("--data.id_column=nr", "--data.text_column=message", "--data.label_column=topics")
-    fit_text("text", PLAIN_SCORE, "--data.path=tickets.csv.gz", *columns)
+    fit_text("text", PLAIN_SCORE, "--data.path=tickets.csv.gz", "--data.label_separator=/", *columns)
 
     assert results() == expected
-    assert evaluated(capsys, "--model=run/model", "--data=tickets.csv.gz")["rows"] == 500
-    assert evaluated(capsys, "--model=run/model", "--data=run/splits/test.jsonl")["rows"] == 100
+    whole = evaluated(capsys, "--model=run/model", "--data=tickets.csv.gz")
+    held_out = evaluated(capsys, "--model=run/model", "--data=run/splits/test.jsonl")
+    assert (whole["rows"], held_out["rows"]) == (500, 100)
+    assert "used to train" in str(whole["warnings"]) and "used to train" not in str(held_out["warnings"])
+
+
+def test_a_file_with_no_rows_is_named(fit_text):
+    Path("empty.csv").write_text("text,labels\n")
+    assert "empty.csv has no rows" in fit_text("text", "--data.path=empty.csv", status=1)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from conformal_torch.atomic import replacing
+from conformal_torch.cli.console import say
+from conformal_torch.tables import Batch, TableError
 from train.data import Outputs, SplitData
 from train.regression.synthetic import synthetic_rows
 from train.source import FileFormat, open_file
@@ -53,6 +55,7 @@ class TableData(RegressionData):
         path: CSV, TSV, JSON Lines, Parquet or xlsx. Environment variables are expanded.
         target_columns: Names, or a pattern with `*`.
         feature_columns: Names, or a pattern with `*`. By default every column that has no other role.
+        ignored_columns: Names, or a pattern, left out of that default: notes or dates, for instance.
         id_column: By default `id`, or else the row's number.
         group_column: Calibrates each of this column's values on its own, so that each has the guarantee.
         drop_missing_targets: Leaves out the rows that lack a target. The guarantee then holds for complete rows.
@@ -66,6 +69,7 @@ class TableData(RegressionData):
         path: str,
         target_columns: str | list[str] = "target_*",
         feature_columns: str | list[str] | None = None,
+        ignored_columns: str | list[str] | None = None,
         id_column: str | None = None,
         group_column: str | None = None,
         drop_missing_targets: bool = False,
@@ -79,6 +83,7 @@ class TableData(RegressionData):
             self.target_names = table.suffixes(target_columns)
             roles = [name for name in (id_column or "id", group_column) if name and table.has(name)]
             taken = {*targets, *(table.select(roles) if roles else [])}
+            taken.update(table.select(ignored_columns) if ignored_columns else [])
             others = [name for name in table.columns if name not in taken]
             self.feature_names = table.select(feature_columns) if feature_columns else others
             if not self.feature_names:
@@ -88,17 +93,21 @@ class TableData(RegressionData):
             for batch in table.batches():
                 ids += batch.ids(id_column)
                 groups += batch.groups(group_column) if group_column else []
-                features.append(batch.numbers(self.feature_names, width=len(self.feature_names), missing=True))
+                features.append(_features(batch, self.feature_names))
                 target.append(batch.numbers(targets, width=len(targets), missing=True))
         if not ids:
             raise ValueError(f"{table.name} has no rows")
-        complete = ~np.isnan(np.concatenate(target)).any(axis=1)
+        missing = np.isnan(np.concatenate(target))
+        complete = ~missing.any(axis=1)
         if not complete.all() and not drop_missing_targets:
+            row, column = np.argwhere(missing)[0]
             raise ValueError(
                 f"{table.name}: {(~complete).sum()} of {len(ids)} rows lack a target, the first with id "
-                f"{ids[complete.argmin()]}. Pass --data.drop_missing_targets true to leave them out"
+                f"{ids[row]}, in {targets[column]!r}. Pass --data.drop_missing_targets true to leave them out"
             )
         kept = np.flatnonzero(complete)
+        if len(kept) < len(ids):
+            say(f"left out {len(ids) - len(kept):,} of {len(ids):,} rows, which lack a target")
         super().__init__(len(kept), splits, batch_size)
         self.features, self.target = (torch.from_numpy(np.concatenate(each)[kept]) for each in (features, target))
         self.ids = [ids[row] for row in kept]
@@ -120,3 +129,10 @@ class SyntheticData(RegressionData):
         self.features, self.target = map(torch.from_numpy, synthetic_rows(rows, np.random.default_rng(seed)))
         self.feature_names, self.target_names = ["x1", "x2"], ["y1", "y2"]
         self.ids = [str(row + 1) for row in range(rows)]
+
+
+def _features(batch: Batch, names: list[str]) -> np.ndarray:
+    try:
+        return batch.numbers(names, width=len(names), missing=True)
+    except TableError as error:
+        raise TableError(f"{error}. If that column is no feature, name it in --data.ignored_columns") from error

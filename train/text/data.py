@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from conformal_torch.atomic import replacing
+from conformal_torch.cli import overlap
 from train.data import Outputs, SplitData
 from train.source import FileFormat, open_file, open_hub
 from train.splits import Splits
@@ -58,6 +59,12 @@ class LabelledTexts(SplitData):
         with replacing(folder / "logits.npz") as temporary, temporary.open("wb") as archive:
             np.savez_compressed(archive, **arrays)
 
+    def metadata(self) -> dict[str, Any]:
+        # With this, the command warns when it is asked to evaluate on rows that the run has learned from.
+        used = [self.texts[row] for split, rows in self.rows.items() if split != "test" for row in rows.tolist()]
+        sample = overlap.sample_of(overlap.distinctive([overlap.text_digests(used)]))
+        return {**super().metadata(), "table": {"hold_out": 0.0, "sample": sample}}
+
     def _record(self, row: int) -> dict[str, Any]:
         labels = [self.target_names[label] for label in self.target[row].nonzero()[:, 0].tolist()]
         group = {str(self.group_column): self.groups[row]} if self.groups else {}
@@ -106,14 +113,21 @@ class TextData(LabelledTexts):
                 texts += batch.texts(text_column)
                 labels += batch.labels(label_column, separator=label_separator)
                 groups += batch.groups(group_column) if group_column else []
+        if not ids:
+            raise ValueError(f"{table.name} has no rows")
         if label_after:
             labels = [[name.rpartition(label_after)[2].strip() for name in names] for names in labels]
         super().__init__(ids, texts, labels, splits, batch_size)
         self.group_column, self.groups = group_column, groups or None
-        self._columns = {"id_column": id_column, "text_columns": text_column, "label_columns": label_column}
+        self._layout = {
+            "id_column": id_column,
+            "text_columns": text_column,
+            "label_columns": label_column,
+            "label_separator": label_separator,
+        }
 
     def metadata(self) -> dict[str, Any]:
-        return {**super().metadata(), **{role: column for role, column in self._columns.items() if column}}
+        return {**super().metadata(), **{key: value for key, value in self._layout.items() if value}}
 
 
 class TicketData(LabelledTexts):

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchmetrics.functional.classification import binary_f1_score
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from conformal_torch.cli.console import some
 from conformal_torch.cli.model import is_hub_name
 from train.model import Model
 from train.text.embedding_cache import Tokens, cached_embeddings
@@ -48,14 +49,19 @@ class TextClassifier(Model):
         super().__init__(learning_rate, weight_decay)
         self.frozen, self.cache_dir = frozen, Path(cache_dir).expanduser()
         is_hub_name(encoder)  # Names a mistyped folder, which transformers would take for a malformed hub name.
-        self.network = AutoModelForSequenceClassification.from_pretrained(
+        self.network, loading = AutoModelForSequenceClassification.from_pretrained(
             encoder,
             problem_type="multi_label_classification",
             id2label=dict(enumerate(target_names)),
             label2id={name: number for number, name in enumerate(target_names)},
             ignore_mismatched_sizes=True,
             dtype=torch.float32,
+            output_loading_info=True,
         )
+        new = {*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])}
+        prefix = self.network.base_model_prefix
+        if lacking := [name for name in encoder_parameters(self.network) if f"{prefix}.{name}" in new]:
+            raise ValueError(f"{encoder} has no fitting weights for {some(lacking)}, so the encoder would be random")
         self.tokenizer = AutoTokenizer.from_pretrained(encoder, padding_side="right")
         window = min(self.tokenizer.model_max_length, getattr(self.network.config, "max_position_embeddings", 1 << 30))
         shortest = self.tokenizer.num_special_tokens_to_add() + 1
