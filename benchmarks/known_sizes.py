@@ -45,6 +45,8 @@ def closed_forms() -> list[Known]:
         by_blocks("untrained, 13 blocks in conflict", rng.integers(-2, 3, 130), 10, 16, 100),
         by_blocks("untrained, 26 blocks in conflict", rng.integers(-2, 3, 130), 5, 16, 700),
         by_blocks("likely labels, 26 blocks in conflict", rng.integers(-24, 0, 130), 5, 16, 1500),
+        by_blocks("only the best: 65 pairs of likely rivals", np.full(130, -4), 2, 100, 65 * 4),
+        by_blocks("only the best: 13 blocks of likely rivals", np.full(130, -4), 10, 16, 13 * 36),
     ]
 
 

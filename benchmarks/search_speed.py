@@ -1,5 +1,6 @@
 """The label-set search against PBECP in NumPy, and on two threads. Run: python -m benchmarks.search_speed"""
 
+from collections.abc import Callable
 from functools import partial
 from statistics import geometric_mean
 
@@ -12,6 +13,12 @@ from benchmarks.printing import print_header
 from benchmarks.timing import seconds
 
 LIMIT = 1_000_000
+
+
+def gain_of_two_threads(job: Callable[[int], object]) -> float:
+    """The runs alternate, because a shared machine's speed drifts."""
+    one, two = zip(*([seconds(partial(job, workers), 1) for workers in (1, 2)] for _ in range(30)), strict=True)
+    return min(one) / min(two)
 
 
 def compare(name: str, threshold: float, rows: int) -> list[float]:
@@ -35,7 +42,7 @@ def compare(name: str, threshold: float, rows: int) -> list[float]:
     times = [seconds(partial(job, logits, 1), 15) for job in (listing, counting)]
     # The threads get every test row, ten times where the sets are small, so that a run lasts tens of milliseconds.
     many = task.test.logits.repeat(10 if rows > 100 else 1, 1)
-    threads = [seconds(partial(job, many, 1), 15) / seconds(partial(job, many, 2), 15) for job in (listing, counting)]
+    threads = [gain_of_two_threads(partial(job, many)) for job in (listing, counting)]
     cells = [f"{time / rows * 1e6:.1f} µs, {baseline / time:,.0f}×" for time in times]
     print(
         f"| {name}, {rows} rows | {members.counts.double().mean():,.0f} | {baseline / rows * 1e3:.1f} ms "

@@ -59,6 +59,10 @@ class Region(ABC):
         log_size = self.log_size()
         return Size(log_size, torch.ones_like(log_size, dtype=torch.bool), torch.zeros_like(log_size))
 
+    def quick_size(self) -> Size:
+        """`size` for statistics over many rows, where the errors of estimates average out and time matters more."""
+        return self.size()
+
 
 class Score(Storable, ABC):
     """Says how strange a candidate output is, given a model's output. Lower is more plausible.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from pytorch_lightning import Trainer
 
-from conformal_torch import ConformalPredictor, LearnedInteractionScore, Score
+from conformal_torch import ConformalPredictor, Score
 from conformal_torch.atomic import replacing
 from conformal_torch.cli.calibration_file import FILE_NAME
 from conformal_torch.labelsets.score import LabelScore
@@ -95,7 +95,7 @@ def _fit(score: Score, data: SplitData, validation: Outputs) -> None:
     if isinstance(score, LabelScore):
         score.label_names = data.target_names
     train_target = data.target[data.rows["train"]]
-    if isinstance(score, LearnedInteractionScore):
+    if score.takes_train_target:
         score.fit(**validation, train_target=train_target)
     elif score.learns_from_preds:
         score.fit(**validation)
@@ -105,7 +105,7 @@ def _fit(score: Score, data: SplitData, validation: Outputs) -> None:
 
 def _test(predictor: ConformalPredictor, test: Outputs, groups: list[str] | None, alpha: float) -> dict[str, Any]:
     region = predictor.predict(test["preds"], alpha=alpha, features=test.get("features"), groups=groups)
-    covered, size = region.contains(test["target"]).double(), region.size()
+    covered, size = region.contains(test["target"]).double(), region.quick_size()
     sizes = size.log_size.exp()
     results: dict[str, Any] = {"coverage": float(covered.mean())}
     for name, value in (("median_size", median(sizes)), ("mean_size", sizes.mean())):

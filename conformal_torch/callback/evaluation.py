@@ -100,5 +100,5 @@ def evaluate(
 def _sizes(predictor: Predictor, sample: Rows | None, alpha: float, settings: Settings) -> Sizes | None:
     if sample is None:
         return None
-    size = settings.region(predictor, sample.preds, sample.features, sample.groups, alpha).size()
+    size = settings.region(predictor, sample.preds, sample.features, sample.groups, alpha).quick_size()
     return Sizes(keys=sample.keys, log_size=size.log_size.cpu(), exact=size.exact.cpu())

@@ -119,8 +119,9 @@ class PairwiseSearch(Search):
         except _search.TooMany:
             return None
 
-    def size(self, thresholds: Tensor, effort: Effort) -> Size:
-        return Size(*map(torch.from_numpy, self._batch(effort.workers).size(thresholds.numpy(), effort.max_steps)))
+    def size(self, thresholds: Tensor, quick: bool, effort: Effort) -> Size:
+        found = self._batch(effort.workers).size(thresholds.numpy(), quick, effort.max_steps)
+        return Size(*map(torch.from_numpy, found))
 
     def minima(self, thresholds: Tensor | None, required: Tensor | None, effort: Effort) -> Minima:
         found = self._batch(effort.workers).minima(

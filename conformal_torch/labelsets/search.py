@@ -100,8 +100,8 @@ class Search(ABC):
         return None
 
     @abstractmethod
-    def size(self, thresholds: Tensor, effort: Effort) -> Size:
-        """Exact where counting takes at most `effort.max_steps`, else estimated."""
+    def size(self, thresholds: Tensor, quick: bool, effort: Effort) -> Size:
+        """Exact where counting takes at most `effort.max_steps`, else estimated; if `quick`, only once."""
 
     @abstractmethod
     def minima(self, thresholds: Tensor | None, required: Tensor | None, effort: Effort) -> Minima:

@@ -118,8 +118,11 @@ class LabelSets(Region):
 
         An estimate depends on its row alone, and comes with a standard error. `max_steps` is spent on counting first.
         """
-        size = self._search.size(self._thresholds, self._effort(workers, max_steps, _STEPS_TO_COUNT_BEFORE_ESTIMATING))
-        return Size(self._here(size.log_size), self._here(size.exact), self._here(size.standard_error))
+        return self._size(False, workers, max_steps)
+
+    def quick_size(self) -> Size:
+        """`size`, with less work on each estimate."""
+        return self._size(True, None, None)
 
     def log_size(self, *, workers: int | None = None, max_steps: int | None = None) -> Tensor:
         """float64 `[B]`: natural log of the count; −inf when empty. `size` says which rows are estimates."""
@@ -180,6 +183,11 @@ class LabelSets(Region):
 
     def _here(self, result: Tensor) -> Tensor:
         return result.to(self.threshold.device)
+
+    def _size(self, quick: bool, workers: int | None, max_steps: int | None) -> Size:
+        effort = self._effort(workers, max_steps, _STEPS_TO_COUNT_BEFORE_ESTIMATING)
+        size = self._search.size(self._thresholds, quick, effort)
+        return Size(self._here(size.log_size), self._here(size.exact), self._here(size.standard_error))
 
     def _effort(self, workers: int | None, max_steps: int | None, default_steps: int) -> Effort:
         workers = torch.get_num_threads() if workers is None else min(_whole_number(workers, "workers", 1), 1024)

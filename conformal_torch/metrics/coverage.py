@@ -114,7 +114,7 @@ class CoverageBySize(RowMetric):
     def update(self, region: Region, target: Array, index: Array | None = None) -> None:
         """Adds `B` rows. Rows with the same `index` (an integer or a string each) count once."""
         covered, kept = coverage_of(region, target)
-        self._append(covered, region.log_size(), index=index, kept=kept)
+        self._append(covered, region.quick_size().log_size, index=index, kept=kept)
 
     def compute(self) -> Tensor:
         covered, log_size = self._distinct_columns()

@@ -23,7 +23,7 @@ class _SizeMetric(RowMetric):
 
     def update(self, region: Region, target: Array | None = None, index: Array | None = None) -> None:
         """Adds `B` rows; `target` is not used. Rows with the same `index` (an integer or a string each) count once."""
-        size = checked_region(region).size()
+        size = checked_region(region).quick_size()
         self._append(size.log_size, size.exact, index=index)
 
     def _sizes(self) -> tuple[Tensor, Tensor]:

@@ -64,7 +64,7 @@ class Answerer(ABC):
 
     def measure(self, region: Any, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each row: how much of it is covered, its log size in `unit`, and whether that size is exact."""
-        size = region.size()
+        size = region.quick_size()
         return region.contains(target).double(), size.log_size, size.exact
 
     @abstractmethod

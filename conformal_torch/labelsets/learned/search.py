@@ -89,10 +89,10 @@ class LearnedSearch(Search):
             listing.counts[row] = len(listing.row(row).scores)
         return listing
 
-    def size(self, thresholds: Tensor, effort: Effort) -> Size:
+    def size(self, thresholds: Tensor, quick: bool, effort: Effort) -> Size:
         catalogue, base = self.model.start(self.outputs, effort.workers)
         added = catalogue.members(thresholds.numpy(), 0)[0]
-        size = base.size(thresholds, effort)
+        size = base.size(thresholds, quick, effort)
         log_sizes, exact, errors = size.log_size.tolist(), size.exact.tolist(), size.standard_error.tolist()
         # One row at a time, because vectorised logarithms differ in the last bit by position in the batch.
         for row, more in enumerate(added.tolist()):

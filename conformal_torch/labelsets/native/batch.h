@@ -51,12 +51,12 @@ class Batch {
     return nb::make_tuple(counts, complete);
   }
 
-  nb::tuple size(In<double, 1> thresholds, int64_t steps) const {
+  nb::tuple size(In<double, 1> thresholds, bool quick, int64_t steps) const {
     const double* threshold = one_a_row(thresholds);
     auto values = new_result<double>({rows_}), errors = new_result<double>({rows_});
     auto exact = new_result<bool>({rows_});
     for_each_row<Sizer>(threads_, steps, [&](int64_t row, RowCosts& costs, Sizer& sizer, Budget& budget) {
-      const LogSize size = sizer.log_size(costs, to_threshold(threshold[row]), budget);
+      const LogSize size = sizer.log_size(costs, to_threshold(threshold[row]), quick, budget);
       values.data()[row] = size.value, exact.data()[row] = size.exact, errors.data()[row] = size.standard_error;
     });
     return nb::make_tuple(values, exact, errors);

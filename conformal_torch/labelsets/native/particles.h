@@ -3,22 +3,15 @@
 
 #include <array>
 #include <bit>
-#include <numeric>
 #include <vector>
 
-#include "elementary.h"
-#include "tilt.h"
+#include "population.h"
 
 namespace conformal {
 
-class Particles {
+class Particles : Population {
  public:
-  static constexpr int kCount = 128;
-
-  struct Run {
-    double log_size;
-    double mean, variance;  // Of the excess under the tilt.
-  };
+  static constexpr int32_t kJointLabels = 10;
 
   // After the tilt has changed. The likeliest labels are drawn jointly, from all their combinations: one at a time,
   // the first of two confident rivals would always win.
@@ -44,7 +37,7 @@ class Particles {
     states_.resize(tilt.size() / 8 + 1);
   }
 
-  Run run(const Tilt& tilt, uint64_t seed, Budget& budget) {
+  SizeRun run(const Tilt& tilt, uint64_t seed, Budget& budget) {
     random_ = seed;
     draw(joint_weights_);
     for (int p = 0; p < kCount; ++p) {
@@ -59,36 +52,21 @@ class Particles {
       decide(tilt, j, static_cast<uint32_t>(next_random()));
       log_total -= tilt.lambda * std::max(-tilt.costs[j], 0.0);
       budget.spend(kCount + 8 * std::ssize(tilt.earlier(j)));
-      if (j % kBetweenFolds == 0) fold_factors();
-      if (j % between_checks == 0) log_total += resample_if_uneven(tilt, j);
+      if (j % kBetweenFolds == 0 || j % between_checks == 0) fold_factors();
+      if (j % between_checks == 0) log_total += resample_if_uneven(tilt.links() > 0 ? j : 0);
     }
-    return finish(tilt, log_total);
+    fold_factors();
+    return finish(tilt.lambda, tilt.slack, log_total);
   }
 
  private:
-  static constexpr int32_t kJointLabels = 10, kBetweenFolds = 512;
-  using Values = std::array<double, kCount>;
-  using States = std::array<uint8_t, kCount>;
-
-  static uint8_t bit_of(int32_t label) { return static_cast<uint8_t>(1 << (label & 7)); }
+  static constexpr int32_t kBetweenFolds = 512;
 
   // Draws label j for every particle, looking ahead by the mean-field model, and corrects the weights for that.
   CONFORMAL_VECTORISED void decide(const Tilt& tilt, int32_t j, uint32_t seed) {
     Values pairs, sized{};
     for (int p = 0; p < kCount; ++p) pairs[p] = tilt.rest * on_[p];
-    // Links of one cost, which under the never-together mu is all of them, are counted in bytes and priced once.
-    for (auto links = tilt.earlier(j); !links.empty();) {
-      const double change = links[0].change;
-      States met{};
-      size_t taken = 0;
-      for (; taken < std::min<size_t>(links.size(), UINT8_MAX) && links[taken].change == change; ++taken) {
-        const States& other = states_[links[taken].other / 8];
-        const uint8_t bit = bit_of(links[taken].other);
-        for (int p = 0; p < kCount; ++p) met[p] += (other[p] & bit) != 0;
-      }
-      for (int p = 0; p < kCount; ++p) pairs[p] += change * met[p];
-      links = links.subspan(taken);
-    }
+    add_links(tilt.earlier(j), pairs);
     if (tilt.size_costs.size() > 1) {
       for (int p = 0; p < kCount; ++p) sized[p] = tilt.size_cost(on_[p]);
     }
@@ -105,9 +83,7 @@ class Particles {
       chosen[p] = on ? 1 : 0;
       on_[p] += chosen[p];
     }
-    States& states = states_[j / 8];
-    const int bit = bit_of(j);
-    for (int p = 0; p < kCount; ++p) states[p] = (states[p] & (bit - 1)) | static_cast<int32_t>(chosen[p] * bit);
+    store(j, chosen);
   }
 
   // Products of factors up to 2 save a logarithm for each draw.
@@ -115,84 +91,10 @@ class Particles {
     for (int p = 0; p < kCount; ++p) log_weights_[p] += log_positive(factors_[p]), factors_[p] = 1;
   }
 
-  // Returns the log of the mean weight that it took out.
-  double resample_if_uneven(const Tilt& tilt, int32_t last) {
-    fold_factors();
-    Values weights = log_weights_;
-    const double log_mean = normalise(weights) - std::log(kCount);
-    double squares = 0;
-    for (double weight : weights) squares += weight * weight;
-    if (squares * kCount < 1.5) return 0;
-    draw(weights);
-    const auto copy_drawn = [&](auto& values) {
-      const auto old = values;
-      for (int p = 0; p < kCount; ++p) values[p] = old[drawn_[p]];
-    };
-    copy_drawn(excess_), copy_drawn(on_);
-    if (tilt.links() > 0) std::for_each_n(states_.begin(), last / 8 + 1, copy_drawn);
-    log_weights_.fill(0);
-    return log_mean;
-  }
-
-  Run finish(const Tilt& tilt, double log_total) {
-    fold_factors();
-    Values weights = log_weights_, members;
-    normalise(weights);
-    Run run{-INFINITY, 0, 0};
-    for (int p = 0; p < kCount; ++p) run.mean += weights[p] * excess_[p];
-    bool any = false;
-    for (int p = 0; p < kCount; ++p) {
-      run.variance += weights[p] * (excess_[p] - run.mean) * (excess_[p] - run.mean);
-      members[p] = excess_[p] <= tilt.slack ? log_weights_[p] + tilt.lambda * excess_[p] : -INFINITY;
-      any |= excess_[p] <= tilt.slack;
-    }
-    if (any) run.log_size = log_total + normalise(members) - std::log(kCount);
-    return run;
-  }
-
-  // Turns log weights into shares, and returns the log of their sum.
-  CONFORMAL_VECTORISED static double normalise(std::span<double> weights) {
-    const double largest =
-        std::reduce(weights.begin(), weights.end(), weights[0], [](double a, double b) { return std::max(a, b); });
-    for (double& weight : weights) weight = exp_negative(weight - largest);
-    double total = 0;
-    for (double weight : weights) total += weight;
-    for (double& weight : weights) weight *= 1 / total;
-    return largest + log_positive(total);
-  }
-
-  // Systematic resampling.
-  void draw(std::span<const double> shares) {
-    const double offset = uniform(static_cast<uint32_t>(next_random()));
-    uint32_t index = 0;
-    double reached = shares[0];
-    for (int p = 0; p < kCount; ++p) {
-      while (reached * kCount < p + offset && index + 1 < shares.size()) reached += shares[++index];
-      drawn_[p] = index;
-    }
-  }
-
-  // Hashes of a counter: the same numbers on every machine, and they vectorise.
-  uint64_t next_random() {
-    uint64_t x = random_ += 0x9e3779b97f4a7c15;
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-    x = (x ^ x >> 27) * 0x94d049bb133111eb;
-    return x ^ x >> 31;
-  }
-
-  static double uniform(uint32_t x) {
-    x = (x ^ x >> 16) * 0x85ebca6b;
-    x = (x ^ x >> 13) * 0xc2b2ae35;
-    return (static_cast<int32_t>(x ^ x >> 16) + 0.5) * 0x1p-32 + 0.5;
-  }
-
-  uint64_t random_ = 0;
   int32_t joint_labels_ = 0;
   double joint_log_total_ = 0;
   std::vector<double> joint_excess_, joint_weights_;
-  std::vector<States> states_;  // A bit for each label, so that resampling copies eight at a time.
-  Values excess_{}, on_{}, log_weights_{}, factors_{};
-  std::array<uint32_t, kCount> drawn_{};
+  Values factors_{};
 };
 
 }  // namespace conformal

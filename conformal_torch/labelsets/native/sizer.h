@@ -4,6 +4,7 @@
 #include <limits>
 #include <vector>
 
+#include "annealing.h"
 #include "particles.h"
 #include "walk.h"
 
@@ -32,7 +33,8 @@ class Sizer {
   }
 
   // `budget` is for counting. An estimate then takes time in proportion to the affordable labels and their pairs.
-  LogSize log_size(const RowCosts& costs, Cost threshold, Budget& budget) {
+  // Unless `quick`, it takes more runs, and a poor estimate gets a second, slower one.
+  LogSize log_size(const RowCosts& costs, Cost threshold, bool quick, Budget& budget) {
     if (threshold == kMaxCost) return {costs.labels() * kLn2, true, 0};
     const auto [counted, complete] = count(costs, threshold, kMaxCost, budget);
     const double at_least = std::log(static_cast<double>(counted));
@@ -42,27 +44,29 @@ class Sizer {
     seed_ = static_cast<uint64_t>(threshold) * 0x2545f4914f6cdd1d + static_cast<uint64_t>(costs.floor);
     tilt_.reset(root_, threshold, unlimited);
     correct_tilt(unlimited);
-    const int64_t steps_per_run = int64_t{Particles::kCount} * tilt_.size() + 4 * tilt_.links() + 1;
+    const int64_t steps_per_run = int64_t{Population::kCount} * tilt_.size() + 4 * tilt_.links() + 1;
     const auto runs = std::clamp<int64_t>(kStepsPerRound / steps_per_run, kFewestRuns, kMostRuns);
     first_round(runs, unlimited);
     LogSize estimate = combine_runs();
-    for (int round = 1; round < kRounds && estimate.standard_error > kWantedError; ++round) {
+    const auto [rounds, wanted_error] = quick ? std::pair(3, 0.07) : std::pair(12, 0.04);
+    for (int round = 1; round < rounds && estimate.standard_error > wanted_error; ++round) {
       add_runs(runs, unlimited);
       estimate = combine_runs();
     }
+    if (!quick) estimate = second_opinion(estimate, steps_per_run, unlimited);
     estimate.value = std::max(at_least, std::min(estimate.value, tilt_.size() * kLn2));
     return estimate;
   }
 
  private:
   static constexpr int64_t kStepsPerRound = 600'000, kFewestRuns = 8, kMostRuns = 32;
-  static constexpr int kRounds = 4, kCorrections = 5;
-  static constexpr double kWantedError = 0.05, kLeadOfCaution = 0.1;
+  static constexpr int64_t kAnnealingSteps = 400'000'000, kMostSweeps = 8;
+  static constexpr int kCorrections = 5;
+  static constexpr double kPoorError = 0.07, kLeadOfCaution = 0.1;
 
-  Particles::Run run_once(Budget& budget) {
-    seed_ = seed_ * 0x5851f42d4c957f2d + 1;
-    return particles_.run(tilt_, seed_, budget);
-  }
+  uint64_t next_seed() { return seed_ = seed_ * 0x5851f42d4c957f2d + 1; }
+
+  SizeRun run_once(Budget& budget) { return particles_.run(tilt_, next_seed(), budget); }
 
   // Returns the mean of their logs.
   double add_runs(int64_t runs, Budget& budget) {
@@ -93,7 +97,7 @@ class Sizer {
   void correct_tilt(Budget& budget) {
     particles_.prepare(tilt_);
     for (int correction = 0; correction < kCorrections; ++correction) {
-      const Particles::Run trial = run_once(budget);
+      const SizeRun trial = run_once(budget);
       const double miss = trial.mean - tilt_.slack, spread = std::sqrt(trial.variance);
       const bool most_are_members = miss < 0 && tilt_.lambda * (spread - miss) < 1;
       if (std::abs(miss) <= spread / 2 || most_are_members) return;
@@ -102,6 +106,27 @@ class Sizer {
       particles_.prepare(tilt_);
     }
   }
+
+  // Anneals where the mean-field model misled the particles, unless there are too many labels for that.
+  LogSize second_opinion(LogSize first, int64_t steps_per_sweep, Budget& budget) {
+    const bool poor = first.standard_error > kPoorError;
+    // Among many confident rivals, all runs can miss the same members, and then their spread shows nothing.
+    const bool rivals =
+        tilt_.has_conflicts() && std::ranges::count_if(tilt_.costs, is_likely) > Particles::kJointLabels;
+    if (!poor && !rivals) return first;
+    const int64_t sweeps_per_run = kAnnealingSteps / kFewestRuns / steps_per_sweep;
+    const auto rough = annealing_.plan(tilt_, sweeps_per_run, next_seed(), budget);
+    if (!rough || (!poor && *rough < first.value + 1)) return first;
+    const int64_t sweeps = std::min(kMostSweeps, sweeps_per_run / std::max<int64_t>(annealing_.strides(), 1));
+    runs_.resize(kFewestRuns);
+    for (double& run : runs_) run = annealing_.log_size(tilt_, sweeps, next_seed(), budget);
+    const LogSize second = combine_runs();
+    // An unbiased estimate can well be far too low, but hardly far too high.
+    const bool found_more = second.value - first.value > 3 * std::hypot(first.standard_error, second.standard_error);
+    return found_more || second.standard_error < first.standard_error ? second : first;
+  }
+
+  static bool is_likely(double cost) { return cost < 0; }
 
   LogSize combine_runs() const {
     const double largest = std::ranges::max(runs_), count = static_cast<double>(runs_.size());
@@ -121,6 +146,7 @@ class Sizer {
   Walk walk_;
   Tilt tilt_;
   Particles particles_;
+  Annealing annealing_;
   std::vector<double> runs_;
   uint64_t seed_ = 0;
 };
