@@ -95,10 +95,9 @@ def _fit(score: Score, data: SplitData, validation: Outputs) -> None:
     if isinstance(score, LabelScore):
         score.label_names = data.target_names
     train_target = data.target[data.rows["train"]]
-    if score.takes_train_target:
-        score.fit(**validation, train_target=train_target)
-    elif score.learns_from_preds:
-        score.fit(**validation)
+    if score.learns_from_preds:
+        more = {"train_target": train_target} if score.takes_train_target else {}
+        score.fit(**validation, **more)
     else:
         score.fit(target=train_target)
 
