@@ -118,7 +118,7 @@ void check_large(int seed, Worker& worker) {
     CHECK(std::ranges::is_sorted(problem.list(seed, threshold, 20, algorithm, budget)));
   }
   Budget to_count = budget, to_bound = budget;
-  CHECK(Sizer(problem.mu).log_size(problem.costs, threshold, false, to_count).value <= labels * kLn2);
+  CHECK(Sizer(problem.mu).log_size(problem.costs, threshold, labels > 1000, to_count).value <= labels * kLn2);
   std::vector<double> on(labels), off(labels);
   Minima(problem.mu).run(problem.costs, threshold, to_bound, on.data(), off.data());
   CHECK(std::ranges::min(on) >= to_score(problem.costs.floor));
