@@ -124,6 +124,23 @@ void check_large(int seed, Worker& worker) {
   CHECK(std::ranges::min(on) >= to_score(problem.costs.floor));
 }
 
+// Callers reach annealing only on hard rows, so it is compared with a count here, size costs and ties included.
+void check_annealing(int seed, Worker& worker) {
+  Problem problem(seed, 16, false);
+  Budget budget(kPlenty, worker);
+  const Cost threshold = problem.score({0, 5, 9});
+  const int64_t count = Sizer(problem.mu).count(problem.costs, threshold, kPlenty, budget).first;
+  Root root(problem.mu);
+  Tilt tilt(problem.mu);
+  Annealing annealing;
+  root.reset(problem.costs, threshold, budget);
+  tilt.reset(root, threshold, budget);
+  CHECK(annealing.plan(tilt, 1000, seed, budget));
+  double sum = 0;
+  for (int run = 0; run < 8; ++run) sum += std::exp(annealing.log_size(tilt, 2, 1000 + run, budget));
+  CHECK(std::abs(sum / 8 / count - 1) < 0.25);
+}
+
 // Sorting millions of members takes seconds, so each pass over them must offer to stop.
 void check_long_sort(int seed) {
   std::mt19937_64 random(seed);
@@ -141,7 +158,9 @@ int main() {
   share_rows(
       kSmall + kLarge, 2, [] { return false; },
       [](Worker& worker) {
-        for (int64_t row; worker.next(row);)
+        for (int64_t row; worker.next(row);) {
           row < kSmall ? check_small(row, worker) : check_large(row - kSmall, worker);
+          if (row < kLarge) check_annealing(row, worker);
+        }
       });
 }
