@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 
 import conformal_torch as ct
 from benchmarks.local_loop import SHAPES, Residuals, batched_scores, loop_scores
+from benchmarks.printing import print_header
 from conformal_torch.regression.chunks import MEMORY_BUDGET
 
 LOOP_ROWS, GPU_ROWS = 2_000, 100_000
@@ -29,12 +30,8 @@ def seconds(job: Callable[[], object], repeats: int = 3) -> float:
     return median(times[1:])
 
 
-def table(*columns: str) -> None:
-    print(f"\n| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
-
-
 def local_ellipsoids() -> None:
-    table("Fitting rows, features, targets, k", "Loop, µs a row", "GPU, µs a row", "Speed-up", "2,000 rows only")
+    print_header("Fitting rows, features, targets, k", "Loop, µs a row", "GPU, µs a row", "Speed-up", "2,000 rows only")
     ratios = []
     for n, d, m, k in SHAPES:
         fitting, new = Residuals.generate(n, d, m, seed=0), Residuals.generate(GPU_ROWS, d, m, seed=1)
@@ -53,7 +50,7 @@ def local_ellipsoids() -> None:
 
 def scaling() -> None:
     fitting, new = (Residuals.generate(200_000, 14, 4, seed).to("cuda") for seed in (0, 1))
-    table("k", "New rows", "Seconds", "Peak working memory, MiB", "Budget, MiB")
+    print_header("k", "New rows", "Seconds", "Peak working memory, MiB", "Budget, MiB")
     for k in (100, 10_000):
         score = ct.EllipsoidScore(ct.LocalCovariance(k)).fit(**vars(fitting))
         for rows in (10_000, 100_000):
@@ -86,7 +83,7 @@ def membership_job(m: int, candidates: int, dtype: torch.dtype) -> tuple[Callabl
 def membership() -> None:
     copying = copy_bandwidth()
     print(f"\nA copy moves {copying / 1e9:,.0f} GB/s.")
-    table("Targets", "Candidates a row", "Their dtype", "GB/s", "Share of a copy's")
+    print_header("Targets", "Candidates a row", "Their dtype", "GB/s", "Share of a copy's")
     for m in (2, 4, 8, 16):
         for candidates, dtype in (
             (1, torch.float32),

@@ -50,16 +50,20 @@ def closed_forms() -> list[Known]:
     ]
 
 
+def by_counting(name: str, score: ct.InteractionScore, logits: torch.Tensor, slack: float) -> Known:
+    """The sets within `slack` of each row's best score."""
+    sets = score.region(logits, score.lowest(logits) + slack)
+    count = sets.count(10**10)
+    assert count.complete.all()
+    return Known(f"{name}: {len(logits)} counted sets", sets, count.value.double().log())
+
+
 def counted(name: str, rows: int, labels: int, logits: tuple[float, float], slack: float, clusters: int = 1) -> Known:
     """Sets with a random never-together μ, counted exactly. `logits` are the outputs' mean and spread."""
     rng = np.random.default_rng(1)
     own_cluster = rng.integers(clusters, size=(150, 1)) == np.arange(labels) % clusters
     score = ct.InteractionScore().fit(target=rng.random((150, labels)) < np.where(own_cluster, 0.06 * clusters, 0.02))
-    outputs = rng.normal(*logits, (rows, labels))
-    sets = score.region(outputs, score.lowest(outputs) + slack)
-    count = sets.count(10**10)
-    assert count.complete.all()
-    return Known(f"{name}: {rows} counted sets", sets, count.value.double().log())
+    return by_counting(name, score, torch.from_numpy(rng.normal(*logits, (rows, labels))), slack)
 
 
 def countable(rows: int) -> list[Known]:
@@ -76,13 +80,10 @@ def real(name: str, rows: int) -> list[Known]:
     score = ct.InteractionScore().fit(target=task.train_labels)
     trained = task.test.logits[:rows]
     untrained = torch.from_numpy(np.random.default_rng(2).normal(0, 0.03, trained.shape))
-    known = []
-    for model, logits, slack in (("trained", trained, 22.0), ("untrained", untrained, 1.5)):
-        sets = score.region(logits, score.lowest(logits) + slack)
-        count = sets.count(10**10)
-        assert count.complete.all()
-        known.append(Known(f"{name}, {model}: {rows} counted sets", sets, count.value.double().log()))
-    return known
+    return [
+        by_counting(f"{name}, trained", score, trained, 22.0),
+        by_counting(f"{name}, untrained", score, untrained, 1.5),
+    ]
 
 
 def main() -> None:

@@ -241,9 +241,10 @@ def _targets(table: Table, names: list[str], flag: str | None) -> list[str] | No
 
 def _usual_targets(table: Table, names: list[str], outputs: list[str] | None) -> list[str]:
     for pattern in _TRUTH_PATTERNS:
-        if table.has(pattern) and set(names) <= set(
-            column_of := _respelled(_columns_by_name(table, pattern, ()), names)
-        ):
+        if not table.has(pattern):
+            continue
+        column_of = _respelled(_columns_by_name(table, pattern, ()), names)
+        if set(names) <= set(column_of):
             targets = [column_of.pop(name) for name in names]
             if others := list(column_of.values()):
                 warn(f"{table.name} has no predictions for {some(others)}, so regions and their coverage leave it out")

@@ -101,7 +101,7 @@ class Search(ABC):
 
     @abstractmethod
     def size(self, thresholds: Tensor, quick: bool, effort: Effort) -> Size:
-        """Exact where counting takes at most `effort.max_steps`, else estimated; if `quick`, only once."""
+        """Exact where counting takes at most `effort.max_steps`, else estimated; if `quick`, with less work."""
 
     @abstractmethod
     def minima(self, thresholds: Tensor | None, required: Tensor | None, effort: Effort) -> Minima:
