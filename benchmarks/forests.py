@@ -16,7 +16,7 @@ from sklearn.model_selection import KFold, train_test_split
 from sklearn.preprocessing import StandardScaler
 
 from benchmarks.data import data_folder
-from conformal_torch.atomic import replacing
+from conformal_torch.core.atomic import replacing
 from train.regression.synthetic import synthetic_rows
 
 CACHE = Path(__file__).parents[1] / ".cache" / "forests"

@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from conformal_torch.errors import ConformalWarning as ConformalWarning
-    from conformal_torch.errors import StaleCalibrationError as StaleCalibrationError
+    from conformal_torch.core.errors import ConformalWarning as ConformalWarning
+    from conformal_torch.core.errors import StaleCalibrationError as StaleCalibrationError
+    from conformal_torch.core.region import Region as Region
+    from conformal_torch.core.score import Score as Score
+    from conformal_torch.core.storage import load as load
     from conformal_torch.labelsets.interaction import InteractionScore as InteractionScore
     from conformal_torch.labelsets.learned.score import LearnedInteractionScore as LearnedInteractionScore
     from conformal_torch.labelsets.members import Members as Members
     from conformal_torch.labelsets.sets import LabelSets as LabelSets
-    from conformal_torch.predictor import ConformalPredictor as ConformalPredictor
-    from conformal_torch.protocols import Region as Region
-    from conformal_torch.protocols import Score as Score
     from conformal_torch.regression.boxes import Boxes as Boxes
     from conformal_torch.regression.copula_comparison import UnguaranteedCopula as UnguaranteedCopula
     from conformal_torch.regression.copula_score import CopulaScore as CopulaScore
@@ -24,14 +24,14 @@ if TYPE_CHECKING:
     from conformal_torch.rules.binary_relevance import BinaryRelevancePredictor as BinaryRelevancePredictor
     from conformal_torch.rules.cross_conformal import CrossConformalPredictor as CrossConformalPredictor
     from conformal_torch.rules.recall import RecallPredictor as RecallPredictor
-    from conformal_torch.storage import load as load
+    from conformal_torch.rules.split_conformal import ConformalPredictor as ConformalPredictor
 
 # Names load on first use, so that `conformal-torch --help` need not wait for torch.
 _MODULE_OF = {
     "BinaryRelevancePredictor": "rules.binary_relevance",
     "Boxes": "regression.boxes",
-    "ConformalPredictor": "predictor",
-    "ConformalWarning": "errors",
+    "ConformalPredictor": "rules.split_conformal",
+    "ConformalWarning": "core.errors",
     "CopulaScore": "regression.copula_score",
     "CrossConformalPredictor": "rules.cross_conformal",
     "EllipsoidScore": "regression.ellipsoid_score",
@@ -44,11 +44,11 @@ _MODULE_OF = {
     "Members": "labelsets.members",
     "PredictedCovariance": "regression.predicted_covariance",
     "RecallPredictor": "rules.recall",
-    "Region": "protocols",
-    "Score": "protocols",
-    "StaleCalibrationError": "errors",
+    "Region": "core.region",
+    "Score": "core.score",
+    "StaleCalibrationError": "core.errors",
     "UnguaranteedCopula": "regression.copula_comparison",
-    "load": "storage",
+    "load": "core.storage",
 }
 _SUBMODULES = ("callback", "metrics", "plots", "weights")
 __all__ = list(_MODULE_OF)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from conformal_torch.errors import StaleCalibrationError
-from conformal_torch.predictor import Predictor
+from conformal_torch.core.errors import StaleCalibrationError
+from conformal_torch.core.predictor import Predictor
 
 __all__ = ["check_weights", "record_weights"]
 
@@ -31,7 +31,7 @@ def record_weights(predictor: Predictor, model: nn.Module) -> Predictor:
     >>> check_weights(predictor, nn.Sequential(model))
     >>> check_weights(predictor, nn.Linear(4, 2))  # doctest: +ELLIPSIS
     Traceback (most recent call last):
-    conformal_torch.errors.StaleCalibrationError: the calibration was made with other weights: 2 of the model's 2 ...
+    conformal_torch.core.errors.StaleCalibrationError: the calibration was made with other weights: 2 of the ...
     """
     predictor.fingerprint = fingerprint(model)
     return predictor

@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from conformal_torch.protocols import Region
+from conformal_torch.core.region import Region
 from conformal_torch.regression.covariance import Covariance
 
 PAGE = Path(__file__).with_name("api.md")

@@ -2,8 +2,9 @@
 
 import torch
 
-from conformal_torch.inputs import as_tensor, row_thresholds
-from conformal_torch.protocols import Region, Score
+from conformal_torch.core.inputs import as_tensor, row_thresholds
+from conformal_torch.core.region import Region
+from conformal_torch.core.score import Score
 
 
 class Intervals(Region):

@@ -96,7 +96,7 @@ class Method:
         results["covered"] = predictor.covered(results["scores"], alpha=alpha, **options)
         if results["scores"].ndim == 2:  # Recall control pads to the batch's longest row.
             del results["scores"]
-        if hasattr(predictor, "p_value"):
+        if predictor.covers_by_p_value:
             results["p_value"] = predictor.p_value(self.preds(rows), rows.target, features=rows.features, **options)
         results["lower"], results["upper"] = region.bounds()
         return results

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from conformal_torch.atomic import replacing
+from conformal_torch.core.atomic import replacing
 
 
 def write(path, text):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import conformal_torch as ct
-from conformal_torch.state import Encoded, Storable, decode, encode
+from conformal_torch.core.state import Encoded, Storable, decode, encode
 from tests.methods import FOLDS, LABELS, METHODS, label_rows
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -174,7 +174,9 @@ def test_non_empty_regions_hold_something_and_lose_nothing(method):
     assert (filled.threshold >= plain.threshold).all()
     scores = predictor.scores(rows.preds, rows.target, features=rows.features)
     held = filled.recall(rows.target) if method.rule == "RecallPredictor" else filled.contains(rows.target).double()
-    assert_identical(predictor.covered_non_empty(scores, predictor.floors(rows.preds, rows.features), 0.95, None), held)
+    assert_identical(
+        predictor.covered(scores, alpha=0.95, lowest=predictor.lowest_thresholds(rows.preds, rows.features)), held
+    )
     if method.rows is label_rows:
         assert filled.log_size().min() >= 0
     else:

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.sparse import csr_array
 
-from conformal_torch.inputs import as_device, as_tensor, refuse_rows, row_thresholds
+from conformal_torch.core.inputs import as_device, as_tensor, refuse_rows, row_thresholds
 
 VALUES = np.array([[0, 1, 2], [3, 4, 5]])
 

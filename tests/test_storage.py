@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 import conformal_torch as ct
-from conformal_torch import storage
+from conformal_torch.core import storage
 from tests.intervals import AbsoluteError
 
 

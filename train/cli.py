@@ -8,10 +8,10 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from conformal_torch.cli.console import plain_warnings, printable, say
+from conformal_torch.core.console import plain_warnings, printable, say
+from conformal_torch.core.level import exact_alpha
+from conformal_torch.core.score import Score
 from conformal_torch.labelsets.score import LabelScore
-from conformal_torch.level import exact_alpha
-from conformal_torch.protocols import Score
 from train.data import SplitData
 from train.finish import finish, summary
 from train.model import Model

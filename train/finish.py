@@ -9,8 +9,8 @@ import torch
 from pytorch_lightning import Trainer
 
 from conformal_torch import ConformalPredictor, Score
-from conformal_torch.atomic import replacing
-from conformal_torch.cli.calibration_file import FILE_NAME
+from conformal_torch.core.atomic import replacing
+from conformal_torch.io.calibration_file import FILE_NAME
 from conformal_torch.labelsets.score import LabelScore
 from conformal_torch.metrics.statistics import median
 from conformal_torch.weights import record_weights

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from conformal_torch.tables import Table, TableError, open_table
+from conformal_torch.io.tables import Table, TableError, open_table
 
 _COLUMN_OPTIONS = ("id_column", "text_column", "label_column", "label_separator")
 

@@ -8,19 +8,19 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 
 from conformal_torch.callback.base import Callback
+from conformal_torch.callback.calibration_store import Keeper
 from conformal_torch.callback.evaluation import Evaluation
 from conformal_torch.callback.fitting import Fit, Fitter
-from conformal_torch.callback.handover import Handover
-from conformal_torch.callback.keeper import Keeper
 from conformal_torch.callback.passes import HeldOutPass, ValidationPass
 from conformal_torch.callback.ranks import Ranks, include_empty_ranks, shards_weights
 from conformal_torch.callback.roles import Roles, resolve_roles, same_rows
-from conformal_torch.callback.rows import read_step
 from conformal_torch.callback.settings import Settings, checked_alphas, checked_rule
-from conformal_torch.errors import warn
-from conformal_torch.inputs import as_tensor
-from conformal_torch.predictor import Predictor
-from conformal_torch.protocols import Score
+from conformal_torch.callback.spawned_state import Handover
+from conformal_torch.callback.step_outputs import read_step
+from conformal_torch.core.errors import warn
+from conformal_torch.core.inputs import as_tensor
+from conformal_torch.core.predictor import Predictor
+from conformal_torch.core.score import Score
 
 
 class ConformalCallback(Callback):

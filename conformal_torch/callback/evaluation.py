@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from conformal_torch.callback.ranks import Ranks
-from conformal_torch.callback.rows import Columns, Rows, drawn
+from conformal_torch.callback.scored_rows import Scored
 from conformal_torch.callback.settings import Settings
-from conformal_torch.callback.tally import Scored
-from conformal_torch.errors import ConformalWarning
+from conformal_torch.callback.step_outputs import Columns, Rows, drawn
+from conformal_torch.core.errors import ConformalWarning
+from conformal_torch.core.predictor import Predictor
 from conformal_torch.metrics.statistics import log_size_statistics, mean_by_bin, median
-from conformal_torch.predictor import Predictor
 
 _HALF_SEED = 3
 # Logging inf would make EarlyStopping end the training at once, and Lightning logs in float32.

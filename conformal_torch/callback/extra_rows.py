@@ -13,10 +13,10 @@ from pytorch_lightning.utilities.seed import isolate_rng
 from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
-from conformal_torch.callback.guest import generators_restored, undisturbed
+from conformal_torch.callback.isolation import generators_restored, undisturbed
+from conformal_torch.callback.loader_copies import UnreadableError, own_batches
 from conformal_torch.callback.ranks import Ranks, shards_weights
-from conformal_torch.callback.rows import Rows, read_step
-from conformal_torch.callback.shards import UnreadableError, own_batches
+from conformal_torch.callback.step_outputs import Rows, read_step
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ from pytorch_lightning import Trainer
 
 from conformal_torch import plots
 from conformal_torch.callback.evaluation import Evaluation
-from conformal_torch.errors import warn
+from conformal_torch.core.errors import warn
 from conformal_torch.labelsets.score import LabelScore
-from conformal_torch.predictor import ConformalPredictor
+from conformal_torch.rules.split_conformal import ConformalPredictor
 
 
 def log_figures(trainer: Trainer, evaluation: Evaluation, key: Callable[[str], str]) -> None:

@@ -10,15 +10,15 @@ from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 
 from conformal_torch.callback.extra_rows import ExtraRows, TargetPlace
+from conformal_torch.callback.loader_copies import UnreadableError
 from conformal_torch.callback.packing import SETTINGS_KEY, pack, settings_differ, settings_digest, unpack
 from conformal_torch.callback.ranks import Ranks
 from conformal_torch.callback.roles import TRAINING_LOADER, LoaderName
-from conformal_torch.callback.rows import Rows
-from conformal_torch.callback.shards import UnreadableError
-from conformal_torch.errors import warn
+from conformal_torch.callback.step_outputs import Rows
+from conformal_torch.core.errors import warn
+from conformal_torch.core.predictor import Predictor
+from conformal_torch.core.score import Score
 from conformal_torch.labelsets.score import LabelScore
-from conformal_torch.predictor import Predictor
-from conformal_torch.protocols import Score
 
 Source = Literal["given", "training loader", "fit loader", "half"]
 _SOURCE_KEY = "score_fitted_on"

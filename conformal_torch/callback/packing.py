@@ -4,10 +4,10 @@ import json
 from functools import reduce
 from typing import Any
 
-from conformal_torch.metrics.keys import text_key
-from conformal_torch.predictor import Predictor
-from conformal_torch.protocols import Score
-from conformal_torch.state import Encoded, Storable, decode, encode
+from conformal_torch.core.keys import text_key
+from conformal_torch.core.predictor import Predictor
+from conformal_torch.core.score import Score
+from conformal_torch.core.state import Encoded, Storable, decode, encode
 
 _FORMAT_VERSION = 1
 SETTINGS_KEY = "score_settings"

@@ -16,11 +16,11 @@ from conformal_torch.callback.fitting import Fit, Fitter
 from conformal_torch.callback.ranks import Ranks
 from conformal_torch.callback.reader import LoaderReader
 from conformal_torch.callback.roles import Roles, running_loaders, warn_of_shared_rows
-from conformal_torch.callback.rows import Rows, drawn
+from conformal_torch.callback.scored_rows import Scored, Tally
 from conformal_torch.callback.settings import Settings
-from conformal_torch.callback.tally import Scored, Tally
-from conformal_torch.errors import warn
-from conformal_torch.predictor import Predictor
+from conformal_torch.callback.step_outputs import Rows, drawn
+from conformal_torch.core.errors import warn
+from conformal_torch.core.predictor import Predictor
 from conformal_torch.weights import fingerprint
 
 _SPLIT_SEED = 4

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from conformal_torch.callback.ranks import Ranks
-from conformal_torch.callback.rows import Rows, read_step
-from conformal_torch.metrics.keys import text_key
+from conformal_torch.callback.step_outputs import Rows, read_step
+from conformal_torch.core.keys import text_key
 
 _ADD_INDEX = 'add "index" (an integer or a string that names each row of the data set) to the dict from {step}'
 _STRIDED_SAMPLER_PACKAGES = ("torch", "lightning", "lightning_fabric", "pytorch_lightning")

@@ -7,7 +7,7 @@ from typing import Any
 from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from conformal_torch.errors import warn
+from conformal_torch.core.errors import warn
 
 LoaderName = int | str
 """A loader's position, or its key in a dict of loaders."""

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from conformal_torch.callback.roles import LoaderName
-from conformal_torch.level import exact_alpha
-from conformal_torch.predictor import ConformalPredictor, Predictor
-from conformal_torch.protocols import Region, Score
+from conformal_torch.core.level import exact_alpha
+from conformal_torch.core.predictor import Predictor
+from conformal_torch.core.region import Region
+from conformal_torch.core.score import Score
 from conformal_torch.rules.cross_conformal import CrossConformalPredictor
+from conformal_torch.rules.split_conformal import ConformalPredictor
 
 
 @dataclass(frozen=True, kw_only=True)

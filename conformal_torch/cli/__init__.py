@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from conformal_torch.cli.arguments import parse
-from conformal_torch.cli.console import plain_warnings, say
+from conformal_torch.core.console import plain_warnings, say
 
 __all__ = ["main"]
 

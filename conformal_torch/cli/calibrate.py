@@ -14,25 +14,25 @@ from torch import Tensor
 
 from conformal_torch.cli import methods, overlap
 from conformal_torch.cli.arguments import DEFAULT_ALPHA
-from conformal_torch.cli.calibration_file import calibration_path, refuse_to_replace_another_file
-from conformal_torch.cli.console import progress, say, some
-from conformal_torch.cli.devices import choose_device, scoring_device
-from conformal_torch.cli.layout import Layout, label_columns, remember
-from conformal_torch.cli.model import TextModel
-from conformal_torch.cli.names import warn_of_lookalikes
-from conformal_torch.cli.paths import check_destination, check_source, name_of
-from conformal_torch.cli.rows import (
+from conformal_torch.cli.shards import world_size
+from conformal_torch.core.console import progress, say, some
+from conformal_torch.core.devices import choose_device, scoring_device
+from conformal_torch.core.errors import warn
+from conformal_torch.core.names import warn_of_lookalikes
+from conformal_torch.core.predictor import Predictor
+from conformal_torch.io.calibration_file import calibration_path, refuse_to_replace_another_file
+from conformal_torch.io.layout import Layout, label_columns, remember
+from conformal_torch.io.paths import check_destination, check_source, name_of
+from conformal_torch.io.row_reader import (
     Rows,
     Source,
     account_for_missing_targets,
     open_source,
     table_at,
 )
-from conformal_torch.cli.shards import world_size
-from conformal_torch.cli.split import Split
-from conformal_torch.errors import warn
-from conformal_torch.predictor import Predictor
-from conformal_torch.tables import TableError
+from conformal_torch.io.tables import TableError
+from conformal_torch.models.text import TextModel
+from conformal_torch.splitting import Split
 from conformal_torch.weights import record_weights
 
 _FIT_SHARE = 0.5

@@ -7,16 +7,16 @@ from dataclasses import asdict, fields, is_dataclass
 from typing import Any
 
 from conformal_torch.cli.answerers import answerer_for
-from conformal_torch.cli.calibration_file import load_calibrated, stale_because
-from conformal_torch.cli.console import printable, say
-from conformal_torch.cli.evaluation import Evaluation, Slice
 from conformal_torch.cli.findings import evaluation_of, size_text
-from conformal_torch.cli.layout import remembered
-from conformal_torch.cli.paths import check_destination, check_source, name_of
-from conformal_torch.cli.rows import Shard, Source, account_for_missing_targets, open_source
 from conformal_torch.cli.shards import rank, results_in_order, shard_folder
-from conformal_torch.cli.split import Split
-from conformal_torch.cli.tally import Tally, tally_of
+from conformal_torch.core.console import printable, say
+from conformal_torch.evaluation.result import Evaluation, Slice
+from conformal_torch.evaluation.tally import Tally, tally_of
+from conformal_torch.io.calibration_file import load_calibrated, stale_because
+from conformal_torch.io.layout import remembered
+from conformal_torch.io.paths import check_destination, check_source, name_of
+from conformal_torch.io.row_reader import Shard, Source, account_for_missing_targets, open_source
+from conformal_torch.splitting import Split
 
 _SETS_IN_AN_EXAMPLE = 5
 _SLICES_SHOWN = 5
@@ -74,7 +74,7 @@ def _split_table(table: dict[str, Any] | None, source: Source) -> dict[str, Any]
 
 def _present(evaluation: Evaluation, arguments: Namespace) -> None:
     if arguments.report is not None:
-        from conformal_torch.cli.report import write_report  # Drawing needs matplotlib, which is slow to import.
+        from conformal_torch.evaluation.report import write_report  # Drawing needs matplotlib, which is slow to import.
 
         write_report(arguments.report, evaluation)
         say(f"wrote {arguments.report}")

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from conformal_torch.cli import overlap
 from conformal_torch.cli.answerers import Answerer, LabelAnswerer
-from conformal_torch.cli.evaluation import Evaluation, Example, Level, Sizes, Slice
 from conformal_torch.cli.intervals import CoverageByChance, coverage_interval, effective_calibration_rows
-from conformal_torch.cli.methods import describe
-from conformal_torch.cli.rows import Rows
-from conformal_torch.cli.tally import Counts, Tally
+from conformal_torch.evaluation.result import Evaluation, Example, Level, Sizes, Slice
+from conformal_torch.evaluation.tally import Counts, Tally
+from conformal_torch.io.row_reader import Rows
+from conformal_torch.methods import describe
 
 _NO_LABELS = "No row has a label. If their column is another, name it with --label-column."
 _SIZE_BANDS = 5

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from conformal_torch.chance import CENTRAL_95, coverage_quantiles
+from conformal_torch.core.chance import CENTRAL_95, coverage_quantiles
 
 _Z_95 = 1.959963984540054
 _FALSE_ALARMS = 0.01

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from conformal_torch.cli.rows import Rows
+from conformal_torch.io.row_reader import Rows
 
 _SAMPLED = 256
 _FEWEST_REPEATS = 3

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from conformal_torch.cli.answerers import Answerer, answerer_for
-from conformal_torch.cli.calibration_file import load_calibrated
-from conformal_torch.cli.console import say
-from conformal_torch.cli.layout import remembered
-from conformal_torch.cli.model import TextModel
-from conformal_torch.cli.paths import check_destination, check_source, name_of
-from conformal_torch.cli.rows import Rows, Shard, model_outputs, open_source
 from conformal_torch.cli.shards import rank, results_in_order, shard_folder
-from conformal_torch.cli.writers import format_of, write
-from conformal_torch.predictor import Predictor
-from conformal_torch.tables.cells import as_text
+from conformal_torch.core.console import say
+from conformal_torch.core.predictor import Predictor
+from conformal_torch.io.calibration_file import load_calibrated
+from conformal_torch.io.layout import remembered
+from conformal_torch.io.paths import check_destination, check_source, name_of
+from conformal_torch.io.row_reader import Rows, Shard, model_outputs, open_source
+from conformal_torch.io.tables.cells import as_text
+from conformal_torch.io.writers import format_of, write
+from conformal_torch.models.text import TextModel
 
 # A spreadsheet's cell holds 32,767 characters, and a person reads only a few lines.
 _DEFAULT_LIMIT = {"jsonl": 100, "parquet": 100, "csv": 10, "text": 5}

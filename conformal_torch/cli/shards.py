@@ -19,10 +19,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from conformal_torch.atomic import replacing
-from conformal_torch.cli.console import progress, say
-from conformal_torch.cli.model import TextModel
-from conformal_torch.cli.rows import Shard, Source
+from conformal_torch.core.atomic import replacing
+from conformal_torch.core.console import progress, say
+from conformal_torch.io.row_reader import Shard, Source
+from conformal_torch.models.text import TextModel
 from conformal_torch.weights import fingerprint
 
 # A rank with little to do waits this long for the others. One that dies is noticed at once, by its closed sockets.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array, as_tensor, refuse_rows
+from conformal_torch.core.inputs import Array, as_tensor, refuse_rows
 
 MAX_LABELS = 10_000_000
 _NOT_BINARY = "has values other than 0 and 1"

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from conformal_torch.core.region import PValues, Size
 from conformal_torch.labelsets.members import Members
 from conformal_torch.labelsets.search import Effort, Search
-from conformal_torch.protocols import PValues, Size
 
 _LABELS_COMPARED = 6
 _LABELS_SHOWN = 10

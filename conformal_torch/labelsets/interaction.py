@@ -8,13 +8,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array, as_tensor
+from conformal_torch.core.inputs import Array, as_tensor
+from conformal_torch.core.state import State
 from conformal_torch.labelsets import _search
 from conformal_torch.labelsets.checks import checked_inputs, checked_names, label_lists
 from conformal_torch.labelsets.pairwise import Interactions, PairwiseSearch, to_units
 from conformal_torch.labelsets.penalty import Penalty
 from conformal_torch.labelsets.score import LabelScore
-from conformal_torch.state import State
 
 Phi = str | float | Callable[[Tensor], Tensor]
 
@@ -76,6 +76,15 @@ class InteractionScore(LabelScore, kind="interaction_score"):
         if self.penalty is None:
             raise ValueError("the InteractionScore has no mu yet: call fit(target=...) first")
         return self.penalty.dense()
+
+    @property
+    def settings(self) -> State:
+        # Without `mu`, which may be huge.
+        return {name: getattr(self, name) for name in ("phi", "weight", "inputs", "label_names")}
+
+    @property
+    def penalises_pairs(self) -> bool:
+        return self._weight > 0
 
     @property
     def n_labels(self) -> int | None:

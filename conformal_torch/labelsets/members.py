@@ -2,14 +2,15 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from conformal_torch.core.columns import Column
+from conformal_torch.core.region import PValues
 from conformal_torch.labelsets.search import MEMORY_LIMIT, Listing, Row
-from conformal_torch.protocols import PValues
 
 
 class Members:
@@ -78,14 +79,18 @@ class Members:
         """Whether a calibrated predictor made the sets."""
         return self._p_values is not None
 
-    def of_all_rows(self) -> tuple[list[list[str]], Tensor]:
-        """`names` and `p_values` of one or more rows, end to end: row by row, they take longer than the search."""
+    def column(self) -> Column:
+        """Makes the output field of all rows at once. Row by row, names and p-values take longer than the search."""
+        kind = [{"labels": [str], "p_value": float}]
         rows = [self._listing.row(row) for row in range(len(self))]
+        if not rows:
+            return Column(kind, [])
         scores = torch.from_numpy(np.concatenate([row.scores for row in rows]))
         names = list(map(self._name, np.concatenate([row.labels for row in rows]).tolist()))
         spans = pairwise([0, *np.concatenate([row.starts[1:] - row.starts[:-1] for row in rows]).cumsum().tolist()])
-        p_values = calibrated(self._p_values)(scores, torch.repeat_interleave(self._listing.counts))
-        return [names[start:end] for start, end in spans], p_values
+        p_values = calibrated(self._p_values)(scores, torch.repeat_interleave(self._listing.counts)).tolist()
+        listed = ({"labels": names[start:end], "p_value": p} for (start, end), p in zip(spans, p_values, strict=True))
+        return Column(kind, [list(islice(listed, count)) for count in self.counts.tolist()])
 
     @property
     def _name(self) -> Callable[[int], str]:

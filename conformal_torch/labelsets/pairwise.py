@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from conformal_torch.core.region import Size
 from conformal_torch.labelsets import _search
 from conformal_torch.labelsets.penalty import Penalty
 from conformal_torch.labelsets.search import MEMORY_LIMIT, Count, Effort, Listing, Minima, Row, Search
-from conformal_torch.protocols import Size
 
 _FEW_MEMBERS = 2**23  # 128 MiB
 

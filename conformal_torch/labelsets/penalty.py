@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array
+from conformal_torch.core.inputs import Array
+from conformal_torch.core.state import State, Storable
 from conformal_torch.labelsets import _search
 from conformal_torch.labelsets.checks import LabelLists, dense_or_coo
-from conformal_torch.state import State, Storable
 
 MAX_PAIRS = 500_000_000
 """Of labels that occur together, counting each pair in both orders: 2 GB."""

@@ -6,20 +6,18 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array, as_tensor, row_thresholds
+from conformal_torch.core.inputs import Array, as_tensor, row_thresholds
+from conformal_torch.core.score import Score
 from conformal_torch.labelsets.checks import checked_outputs, checked_target
 from conformal_torch.labelsets.search import Search
 from conformal_torch.labelsets.sets import LabelSets
-from conformal_torch.protocols import Score
 
 
 class LabelScore(Score):
     """A score of whole label combinations. A subclass supplies `n_labels`, `_fit` and `_search`."""
 
-    inputs: str = "logits"
-    """What `preds` are: `"logits"` or `"probabilities"`."""
-    label_names: list[str] | None = None
-    """One name for each column, in order."""
+    task = "labels"
+    needs_features = False
 
     @property
     @abstractmethod

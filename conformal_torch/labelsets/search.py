@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
-from conformal_torch.protocols import Size
+from conformal_torch.core.region import Size
 
 MEMORY_LIMIT = 2 * 2**30
 """Bytes that one result may take."""

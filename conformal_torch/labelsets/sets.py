@@ -1,20 +1,21 @@
 """The region of a multi-label classifier: for each row, a set of whole label combinations."""
 
-import operator
+import copy
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array
+from conformal_torch.core.columns import AnswerOptions, Column, size_columns
+from conformal_torch.core.inputs import Array
+from conformal_torch.core.region import PValues, Region, Size
+from conformal_torch.core.settings import whole_number
 from conformal_torch.labelsets.checks import checked_target
 from conformal_torch.labelsets.explanation import Explanation, explain
 from conformal_torch.labelsets.members import Members, calibrated
 from conformal_torch.labelsets.search import MEMORY_LIMIT, Count, Effort, Search
-from conformal_torch.protocols import PValues, Region, Size
 
 _ALGORITHMS = ("auto", "ecp", "caecp", "pbecp")
 _MAX_MEMBERS = MEMORY_LIMIT // 32  # A member takes 16 bytes, and about as much again for the labels that it shares.
@@ -78,6 +79,7 @@ class LabelSets(Region):
     def __getitem__(self, rows: int | slice | Array) -> "LabelSets":
         index = torch.arange(len(self))[rows.cpu() if isinstance(rows, Tensor) else rows].reshape(-1)
         sets = LabelSets(self._search.select(index), self.threshold[index], self.label_names)
+        sets.promise = self.promise
         if self._p_values is not None:
             sets._p_values = partial(_of_selected_rows, self._p_values, index)
         return sets
@@ -170,6 +172,40 @@ class LabelSets(Region):
             explanations += explain(sets._search, sets._thresholds, size, self.label_names, sets._p_values, top, effort)
         return explanations
 
+    def columns(self, options: AnswerOptions) -> dict[str, Column]:
+        """The fields that the command writes: the best members, the size, and the certain and possible labels."""
+        sets = self._named(options.names)
+        members, bounds = sets.members(options.limit), sets.label_bounds()
+        log_size, exact, unlisted = members.counts.double().log(), members.complete.clone(), ~members.complete
+        if unlisted.any():
+            size = sets[unlisted].size()
+            # An estimate may fall short of what was listed.
+            log_size[unlisted], exact[unlisted] = size.log_size.maximum(log_size[unlisted]), size.exact
+        finished, explained = members.ranked & bounds.complete, {}
+        if options.explain:
+            explanations = sets.explain(top=0)
+            finished &= self._here(torch.tensor([each.complete for each in explanations], dtype=torch.bool))
+            for name, kind in (("confidence", float), ("credibility", float), ("exclusions", [[str]])):
+                explained[name] = Column(kind, [getattr(each, name) for each in explanations])
+        return {
+            "sets": members.column(),
+            "complete": Column.of(members.complete),
+            **size_columns(log_size, exact),
+            "certain": Column.labels(bounds.certain, options.names),
+            "possible": Column.labels(bounds.possible, options.names),
+            "cut_short": Column.of(~finished),
+            **explained,
+        }
+
+    def describe(self, options: AnswerOptions) -> list[str]:
+        """The text of each row's `explain`."""
+        return [str(explanation) for explanation in self._named(options.names).explain(options.limit)]
+
+    def _named(self, names: list[str]) -> "LabelSets":
+        sets = copy.copy(self)
+        sets.label_names = names  # A calibration that was made in Python may lack them.
+        return sets
+
     def _parts(self, effort: Effort) -> Iterator["LabelSets"]:
         """A few rows at a time, for methods that work with several numbers a label."""
         rows = max(effort.workers, _CELLS_AT_A_TIME // self._search.n_labels)
@@ -215,10 +251,7 @@ def _steps_for(members: int) -> int:
 
 
 def _whole_number(value: int, name: str, least: int) -> int:
-    with suppress(TypeError):
-        if not isinstance(value, bool) and operator.index(value) >= least:
-            return min(operator.index(value), _LARGEST)
-    raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}")
+    return min(whole_number(value, name, least, None), _LARGEST)
 
 
 def _of_selected_rows(p_values: PValues, selected: Tensor, scores: Tensor, rows: Tensor) -> Tensor:

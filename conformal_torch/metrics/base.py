@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
 
-from conformal_torch.inputs import Array, as_tensor
-from conformal_torch.metrics.keys import first_rows, row_keys
-from conformal_torch.protocols import Region
+from conformal_torch.core.inputs import Array, as_tensor
+from conformal_torch.core.keys import first_rows, row_keys
+from conformal_torch.core.region import Region
 
 _NO_KEY = torch.iinfo(torch.int64).min
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformal_torch.groups import group_names
-from conformal_torch.inputs import Array
+from conformal_torch.core.groups import group_names
+from conformal_torch.core.inputs import Array
+from conformal_torch.core.keys import text_key
+from conformal_torch.core.region import Region
 from conformal_torch.metrics.base import RowMetric, coverage_of, flat_state
-from conformal_torch.metrics.keys import text_key
 from conformal_torch.metrics.statistics import mean_by_bin, size_bins
-from conformal_torch.protocols import Region
 
 
 class Coverage(RowMetric):

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array
+from conformal_torch.core.inputs import Array
+from conformal_torch.core.region import Region
 from conformal_torch.metrics.base import RowMetric, checked_region
 from conformal_torch.metrics.statistics import log_size_statistics, set_size_statistics
-from conformal_torch.protocols import Region
 
 
 class _SizeMetric(RowMetric):

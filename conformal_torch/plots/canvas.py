@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from conformal_torch.inputs import Array, as_tensor
+from conformal_torch.core.inputs import Array, as_tensor
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 from fractions import Fraction
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from conformal_torch.chance import sampling_band
-from conformal_torch.groups import group_name, group_names
-from conformal_torch.inputs import Array
-from conformal_torch.level import exact_alpha
+from conformal_torch.core.chance import range_of_chance
+from conformal_torch.core.groups import group_name, group_names
+from conformal_torch.core.inputs import Array
+from conformal_torch.core.level import exact_alpha
 from conformal_torch.plots import canvas
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def coverage_by_level(
     order = values.argsort()
     missed = np.concatenate([[0], weights[order].cumsum()])
     measured = 1 - missed[values[order].searchsorted(np.array(alphas, dtype=float), side="right")] / missed[-1]
-    low, high = np.array([sampling_band(level, rows, n_calibration) for level in alphas]).T
+    low, high = np.array([range_of_chance(rows, n_calibration, float(level))[1:] for level in alphas]).T
 
     ax = canvas.axes_or_new(ax)
     ax.fill_between(asked, low, high, color=canvas.PALE, linewidth=0, label=_BAND)
@@ -92,7 +92,7 @@ def coverage_by_group(
     present = np.flatnonzero(rows)
     coverage = np.bincount(group_of_entry, weights * values)[present] / rows[present]
     sizes = _calibration_sizes(n_calibration, [names[group] for group in present])
-    band = cache(partial(sampling_band, level))
+    band = cache(lambda tested, calibrated: range_of_chance(tested, calibrated, alpha)[1:])
     low, high = np.array([band(max(1, round(n)), size) for n, size in zip(rows[present], sizes, strict=True)]).T
     below = coverage < low - 1e-12
     # Not by coverage alone: tiny groups that were unlucky would push out a large one that really fails.

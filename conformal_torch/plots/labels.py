@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array, as_tensor
+from conformal_torch.core.inputs import Array, as_tensor
+from conformal_torch.core.score import Score
 from conformal_torch.labelsets.penalty import Penalty
 from conformal_torch.labelsets.sets import LabelSets
 from conformal_torch.plots import canvas
-from conformal_torch.protocols import Score
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

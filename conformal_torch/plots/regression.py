@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from conformal_torch.inputs import Array, as_tensor
+from conformal_torch.core.inputs import Array, as_tensor
+from conformal_torch.core.region import Region
 from conformal_torch.plots import canvas
-from conformal_torch.protocols import Region
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from conformal_torch.inputs import Array
+from conformal_torch.core.inputs import Array
 from conformal_torch.plots import canvas
 
 if TYPE_CHECKING:

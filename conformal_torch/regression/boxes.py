@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array
-from conformal_torch.protocols import Region
+from conformal_torch.core.inputs import Array
+from conformal_torch.core.region import Region
 from conformal_torch.regression.checks import checked_target
 from conformal_torch.regression.chunks import row_chunks
 from conformal_torch.regression.marginals import Marginals

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array, as_tensor, refuse_rows
+from conformal_torch.core.inputs import Array, as_tensor, refuse_rows
 
 LARGEST_VALUE = 1e150
 """Sums of squares of anything larger overflow float64."""

@@ -5,8 +5,8 @@ from typing import Self
 
 from torch import Tensor
 
-from conformal_torch.inputs import Array
-from conformal_torch.level import exact_alpha
+from conformal_torch.core.inputs import Array
+from conformal_torch.core.level import exact_alpha
 from conformal_torch.regression.boxes import Boxes
 from conformal_torch.regression.checks import fitting_rows
 from conformal_torch.regression.copula_score import CopulaScore

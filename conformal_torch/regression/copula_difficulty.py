@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
+from conformal_torch.core.state import State, Storable
 from conformal_torch.regression.checks import FittingRows
 from conformal_torch.regression.network import Network, Training, network_inputs, train_network
 from conformal_torch.regression.spread import target_scales
-from conformal_torch.state import State, Storable
 
 _DEFAULT_OFFSET = 0.1  # Of the residuals' standard deviation.
 _NEGLIGIBLE_ERROR = 1e-3  # Likewise. It keeps the log of an exact prediction's error finite.

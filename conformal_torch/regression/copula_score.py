@@ -5,8 +5,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array, as_device, as_tensor, row_thresholds
-from conformal_torch.protocols import Score
+from conformal_torch.core.inputs import Array, as_device, as_tensor, row_thresholds
+from conformal_torch.core.score import Score
+from conformal_torch.core.settings import positive_number, true_or_false, whole_number
+from conformal_torch.core.state import State
 from conformal_torch.regression.boxes import Boxes, chunks, residual_sizes
 from conformal_torch.regression.checks import (
     FittingRows,
@@ -19,8 +21,6 @@ from conformal_torch.regression.chunks import MEMORY_BUDGET, checked_budget
 from conformal_torch.regression.copula_difficulty import Difficulty, robust_scales
 from conformal_torch.regression.marginals import Marginals
 from conformal_torch.regression.network import Training
-from conformal_torch.regression.settings import positive_number, whole_number
-from conformal_torch.state import State
 
 
 class CopulaScore(Score, kind="copula_score"):
@@ -58,20 +58,13 @@ class CopulaScore(Score, kind="copula_score"):
         drop_missing: bool = False,
         memory_budget: int = MEMORY_BUDGET,
     ) -> None:
-        if normalized not in (True, False):
-            raise ValueError(f"normalized must be True or False, got {normalized!r}")
-        self.normalized = bool(normalized)
+        self.normalized = self.needs_features = true_or_false(normalized, "normalized")
         self.offset = None if offset is None else positive_number(offset, "offset", zero=True)
         self.seed = whole_number(seed, "seed", 0)
         self.drop_missing = bool(drop_missing)
         self.memory_budget = checked_budget(memory_budget)
         self._marginals: Marginals | None = None
         self._difficulty: Difficulty | None = None
-
-    @property
-    def needs_features(self) -> bool:
-        """Whether `fit`, `score` and `region` need `features`."""
-        return self.normalized
 
     @property
     def is_fitted(self) -> bool:
@@ -112,19 +105,13 @@ class CopulaScore(Score, kind="copula_score"):
         return self
 
     def state(self) -> State:
-        return {"settings": self._settings(), "marginals": self._marginals, "difficulty": self._difficulty}
+        return {"settings": self.settings, "marginals": self._marginals, "difficulty": self._difficulty}
 
     @classmethod
     def from_state(cls, state: State) -> Self:
         score = cls(**state["settings"])
         score._marginals, score._difficulty = state["marginals"], state["difficulty"]
         return score
-
-    def __repr__(self) -> str:
-        return f"CopulaScore({', '.join(f'{name}={value!r}' for name, value in self._settings().items())})"
-
-    def _settings(self) -> State:
-        return {name: getattr(self, name) for name in ("normalized", "offset", "seed", "drop_missing", "memory_budget")}
 
     def _rows(self, preds: Array, features: Array | None) -> tuple[Tensor, Tensor, Marginals]:
         """The checked `preds`, each row's difficulty, and the marginals, all on the device of `preds`."""

@@ -9,9 +9,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from conformal_torch.core.settings import Configured
+from conformal_torch.core.state import State, Storable
 from conformal_torch.regression.checks import FittingRows
 from conformal_torch.regression.spread import global_covariance
-from conformal_torch.state import State, Storable
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Shapes:
     """`[B, m]`: the centre minus the prediction. None stands for zero."""
 
 
-class Covariance(Storable, ABC):
+class Covariance(Configured, Storable, ABC):
     """Gives `EllipsoidScore` a covariance for each row.
 
     The score checks the inputs, splits the rows into chunks, and fits a shallow copy of this object. So `fit` must
@@ -85,9 +86,6 @@ class GlobalCovariance(Covariance, kind="global_covariance"):
 
     needs_features, shared = False, True
     _factor: Tensor
-
-    def __repr__(self) -> str:
-        return "GlobalCovariance()"
 
     def fit(self, rows: FittingRows, *, density: bool, memory_budget: int) -> None:
         self._factor = torch.linalg.cholesky(global_covariance(rows))

@@ -8,14 +8,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array, as_device, as_tensor, row_thresholds
-from conformal_torch.protocols import Score
+from conformal_torch.core.inputs import Array, as_device, as_tensor, row_thresholds
+from conformal_torch.core.score import Score
+from conformal_torch.core.settings import true_or_false
+from conformal_torch.core.state import State
 from conformal_torch.regression.checks import checked_features, checked_preds, checked_target, fitting_rows
 from conformal_torch.regression.chunks import MEMORY_BUDGET, checked_budget, row_chunks
 from conformal_torch.regression.covariance import Covariance, GlobalCovariance
 from conformal_torch.regression.ellipsoids import Ellipsoids, squared_distances
 from conformal_torch.regression.radial import Radial
-from conformal_torch.state import State
 
 MOST_TARGETS = 4096
 """One covariance of that many targets takes 128 MiB."""
@@ -58,24 +59,15 @@ class EllipsoidScore(Score, kind="ellipsoid_score"):
                 "covariance must be None, LocalCovariance(), LearnedCovariance() or PredictedCovariance(), "
                 f"got {covariance!r}"
             )
-        if density not in (True, False):
-            raise ValueError(f"density must be True or False, got {density!r}")
         self.covariance = GlobalCovariance() if covariance is None else covariance
-        self.density = bool(density)
+        self.needs_features: bool = self.covariance.needs_features
+        self.density = true_or_false(density, "density")
         self.drop_missing = bool(drop_missing)
         self.memory_budget = checked_budget(memory_budget)
-
-    def __repr__(self) -> str:
-        return f"EllipsoidScore({self.covariance!r}, density={self.density})"
 
     @property
     def is_fitted(self) -> bool:
         return self.covariance.is_fitted
-
-    @property
-    def needs_features(self) -> bool:
-        """Whether every call needs `features`. If not, they are ignored."""
-        return self.covariance.needs_features
 
     def _fit(self, *, target: Array, preds: Array | None, features: Array | None) -> None:
         rows = fitting_rows(preds, target, features, needs_features=self.needs_features, drop_missing=self.drop_missing)

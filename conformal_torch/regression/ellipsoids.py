@@ -8,8 +8,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array
-from conformal_torch.protocols import Region
+from conformal_torch.core.columns import AnswerOptions, Column
+from conformal_torch.core.inputs import Array
+from conformal_torch.core.region import Region
 from conformal_torch.regression import kernels
 from conformal_torch.regression.checks import checked_target
 from conformal_torch.regression.chunks import MEMORY_BUDGET, row_chunks
@@ -109,6 +110,11 @@ class Ellipsoids(Region):
         """
         both = self._of_factors(_lengths_above_directions)
         return self.radius[:, None] * both[:, 0], both[:, 1:].expand(len(self), -1, -1)
+
+    def columns(self, options: AnswerOptions) -> dict[str, Column]:
+        """The fields that the command writes: those of every region, with `radius` and `covariance`."""
+        shape = {"radius": Column.of(self.radius), "covariance": Column([[float]], self.covariance.tolist())}
+        return super().columns(options) | shape
 
     def _compare_scores(self, targets: Tensor) -> Tensor:
         rows, candidates, m = targets.shape

@@ -6,12 +6,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from conformal_torch.core.settings import positive_number
+from conformal_torch.core.state import State
 from conformal_torch.regression.checks import FittingRows
 from conformal_torch.regression.covariance import Covariance, Shapes
 from conformal_torch.regression.network import Network, Training, network_inputs, train_network
-from conformal_torch.regression.settings import positive_number
 from conformal_torch.regression.spread import global_covariance
-from conformal_torch.state import State
 
 MOST_COUPLED_TARGETS = 32
 """With more targets, the network only scales the global covariance's axes: m² outputs would be too many to learn."""
@@ -104,7 +104,7 @@ class LearnedCovariance(Covariance, kind="learned_covariance"):
 
     def state(self) -> State:
         fitted = {"network": self._network, "global_factor": self._global_factor} if self.is_fitted else {}
-        return {"settings": self._settings(), **fitted}
+        return {"settings": self.settings, **fitted}
 
     @classmethod
     def from_state(cls, state: State) -> Self:
@@ -113,10 +113,8 @@ class LearnedCovariance(Covariance, kind="learned_covariance"):
             covariance._keep(state["network"], state["global_factor"])
         return covariance
 
-    def __repr__(self) -> str:
-        return f"LearnedCovariance({', '.join(f'{name}={value!r}' for name, value in self._settings().items())})"
-
-    def _settings(self) -> State:
+    @property
+    def settings(self) -> State:
         return {"shift": self.shift, **asdict(self._training), "degrees_of_freedom": self.degrees_of_freedom}
 
     def _keep(self, network: Network, global_factor: Tensor) -> None:

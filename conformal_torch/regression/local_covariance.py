@@ -8,13 +8,13 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
-from conformal_torch.errors import warn
+from conformal_torch.core.errors import warn
+from conformal_torch.core.state import State
 from conformal_torch.regression import kernels
 from conformal_torch.regression.checks import FittingRows
 from conformal_torch.regression.covariance import Covariance, Shapes
 from conformal_torch.regression.local_tuning import blended_factors, tune
 from conformal_torch.regression.spread import global_covariance
-from conformal_torch.state import State
 
 _DEFAULT_WEIGHT = 0.95
 
@@ -54,9 +54,6 @@ class LocalCovariance(Covariance, kind="local_covariance"):
         self.local_weight = _checked_weight(_DEFAULT_WEIGHT if local_weight is None else local_weight)
         self._tunes_weight = self.neighbors == "auto" and local_weight is None
         self._searches: dict[torch.device, kernels.Search] = {}  # Shared with the copies that `to` makes.
-
-    def __repr__(self) -> str:
-        return f"LocalCovariance(neighbors={self.neighbors!r}, local_weight={self.local_weight})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_searches": {}}  # An index cannot be pickled, and is quickly built again.

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from conformal_torch.state import State, Storable
+from conformal_torch.core.state import State, Storable
 
 _MOST_KNOTS = 2048
 

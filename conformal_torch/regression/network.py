@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardtanh
 
-from conformal_torch.regression.settings import positive_number, whole_number
-from conformal_torch.state import State, Storable
+from conformal_torch.core.settings import positive_number, whole_number
+from conformal_torch.core.state import State, Storable
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Maps the network's outputs `[b, outputs]` and those rows' residuals `[b, m]` to one number."""

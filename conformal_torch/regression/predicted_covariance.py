@@ -7,11 +7,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import refuse_rows
+from conformal_torch.core.inputs import refuse_rows
+from conformal_torch.core.settings import positive_number
+from conformal_torch.core.state import State
 from conformal_torch.regression.checks import FittingRows
 from conformal_torch.regression.covariance import Covariance, Shapes
-from conformal_torch.regression.settings import positive_number
-from conformal_torch.state import State
 
 _MATRIX_FORMS = ("covariance", "scale_tril")
 _STD_OF: dict[str, Callable[[Tensor], Tensor]] = {
@@ -61,7 +61,7 @@ class PredictedCovariance(Covariance, kind="predicted_covariance"):
         assert features is not None
         rows, m = preds.shape
         shape = (rows, m, m) if self.form in _MATRIX_FORMS else (rows, m)
-        if features.shape[1] != math.prod(shape[1:]):
+        if rows and features.shape[1] != math.prod(shape[1:]):
             raise ValueError(
                 f"features has {features.shape[1]} values a row, but for {m} targets it must be the predicted "
                 f"{self.form}, of shape {shape}; form= can be {', '.join(FORMS)}"
@@ -85,14 +85,11 @@ class PredictedCovariance(Covariance, kind="predicted_covariance"):
         return Shapes(_semidefinite_cholesky(matrices))
 
     def state(self) -> State:
-        return {"form": self.form, "degrees_of_freedom": self.degrees_of_freedom}
+        return self.settings
 
     @classmethod
     def from_state(cls, state: State) -> Self:
         return cls(**state)
-
-    def __repr__(self) -> str:
-        return f"PredictedCovariance({self.form!r}, degrees_of_freedom={self.degrees_of_freedom})"
 
     def _faults(self, values: Tensor) -> dict[str, Tensor]:
         """Each thing that can be wrong with this form, and the rows (bool `[B]`) where it is."""

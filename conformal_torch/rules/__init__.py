@@ -1,1 +1,1 @@
-"""Calibration rules other than the split conformal one of `ConformalPredictor`."""
+"""The calibration rules, one for each promise."""

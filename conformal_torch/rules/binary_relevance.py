@@ -6,15 +6,15 @@ from typing import Self
 
 from torch import Tensor
 
-from conformal_torch.inputs import Array
-from conformal_torch.level import conformal_rank, rows_needed
-from conformal_torch.predictor import Predictor
+from conformal_torch.core.inputs import Array
+from conformal_torch.core.level import conformal_rank, rows_needed
+from conformal_torch.core.predictor import Predictor
+from conformal_torch.core.state import State
 from conformal_torch.rules.label_boxes import LabelBoxes
 from conformal_torch.rules.label_costs import LabelErrorScore
-from conformal_torch.state import State
 
 
-class BinaryRelevancePredictor(Predictor, kind="binary_relevance_predictor"):
+class BinaryRelevancePredictor(Predictor[LabelBoxes], kind="binary_relevance_predictor"):
     """Calls each of `c` labels present, absent or undecided, by a conformal predictor of its own at level α / c.
 
     Each label's true value is allowed with probability at least 1 − α / c, so the whole label set is in the box with
@@ -22,7 +22,8 @@ class BinaryRelevancePredictor(Predictor, kind="binary_relevance_predictor"):
     are means over all rows: a rare label may be missed in most of the rows that have it. It needs c / α − 1
     calibration rows, keeps `c` numbers for each, and its boxes are far larger than `InteractionScore`'s sets.
 
-    `inputs` is `"logits"` or `"probabilities"`. `preds` and the 0/1 `target` are `[B, c]`.
+    `inputs` is `"logits"` or `"probabilities"`. `preds` and the 0/1 `target` are `[B, c]`. `predict` gives each row's
+    `.certain` and `.possible` labels, and as `.threshold` the largest of the labels' own.
 
     >>> predictor = BinaryRelevancePredictor(inputs="probabilities")
     >>> _ = predictor.calibrate([[0.9, 0.3]] * 19, [[1, 1]] * 19)
@@ -40,40 +41,22 @@ class BinaryRelevancePredictor(Predictor, kind="binary_relevance_predictor"):
         """float64 `[B, c]`: each label's error |ŷ − y|, or for logits its logit."""
         return self.score.label_scores(preds, target)
 
-    def predict(
-        self,
-        preds: Array,
-        *,
-        alpha: float = 0.1,
-        features: Array | None = None,
-        groups: Array | None = None,
-        non_empty: bool = False,
-    ) -> LabelBoxes:
-        """Each row's `.certain` and `.possible` labels. Its `.threshold` is the largest of the labels' own.
+    def lowest_thresholds(self, preds: Array, features: Array | None = None) -> Tensor:
+        """With `non_empty`, a label that would be allowed neither value takes the likelier one, so no box is empty."""
+        return self.score.cheaper_costs(self.score.outputs(preds, self._n_labels()))
 
-        With `non_empty`, a label that would be allowed neither value takes the likelier one, so no box is empty.
-        """
-        outputs = self.score.outputs(preds, self._n_labels())
-        thresholds = self._label_thresholds(alpha, groups, len(outputs)).to(outputs.device)
-        if non_empty:
-            thresholds = thresholds.maximum(self.floors(outputs, None))
-        return self.score.boxes(outputs, thresholds)
+    def _region(self, preds: Array, thresholds: Tensor, features: Array | None) -> LabelBoxes:
+        return self.score.boxes(self.score.outputs(preds, self._n_labels()), thresholds)
 
-    def covered(self, scores: Tensor, *, alpha: float = 0.1, groups: Array | None = None) -> Tensor:
-        """float64 `[B]`: 1 where a row with these `scores` would be in its box, else 0."""
-        if not len(scores):
-            return scores.new_empty(0).double()
-        return (scores <= self._label_thresholds(alpha, groups, len(scores)).to(scores.device)).all(dim=1).double()
+    def _covered(self, scores: Tensor, thresholds: Tensor) -> Tensor:
+        return (scores <= thresholds).all(dim=1).double() if len(scores) else scores.new_empty(0).double()
 
     @classmethod
     def _uncalibrated(cls, state: State) -> Self:
         return cls(state["score"].inputs, state["score"].label_names)
 
-    def floors(self, preds: Array, features: Array | None) -> Tensor:
-        return self.score.cheaper_costs(self.score.outputs(preds))
-
-    def _label_thresholds(self, alpha: float, groups: Array | None, rows: int) -> Tensor:
-        thresholds = self._thresholds(alpha, groups, rows)
+    def _thresholds(self, alpha: float | None, groups: Array | None, rows: int) -> Tensor:
+        thresholds = super()._thresholds(alpha, groups, rows)
         return thresholds if thresholds.ndim == 2 else thresholds[:, None]  # One inf a row, if no group is usable.
 
     def _n_labels(self) -> int | None:

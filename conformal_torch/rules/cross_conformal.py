@@ -8,16 +8,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from conformal_torch.groups import Group, group_name
-from conformal_torch.inputs import Array, as_device, as_tensor, refuse_rows
-from conformal_torch.level import conformal_rank, exact_alpha
-from conformal_torch.predictor import Predictor
-from conformal_torch.protocols import Score
+from conformal_torch.core.groups import Group, group_name
+from conformal_torch.core.inputs import Array, as_device, as_tensor, count_rows, refuse_rows
+from conformal_torch.core.level import conformal_rank
+from conformal_torch.core.predictor import Predictor
+from conformal_torch.core.score import Score
+from conformal_torch.core.state import State
 from conformal_torch.rules.cross_regions import CrossRegions, FoldOutputs, FoldRanking
-from conformal_torch.state import State
 
 
-class CrossConformalPredictor(Predictor, kind="cross_conformal_predictor"):
+class CrossConformalPredictor(Predictor[CrossRegions], kind="cross_conformal_predictor"):
     """For data too small to split: `K` models each leave out one fold, and every row calibrates.
 
     A candidate is scored by each model, and compared with the rows that this model left out. Its p-value is
@@ -36,6 +36,8 @@ class CrossConformalPredictor(Predictor, kind="cross_conformal_predictor"):
     >>> predictor.predict(by_model, alpha=0.1).contains([1.5, 2.5]).tolist()
     [True, False]
     """
+
+    covers_by_p_value = needs_several_models = True
 
     def __init__(self, score: Score | Sequence[Score]) -> None:
         given: list[Any] = list(score) if isinstance(score, list | tuple) and score else [score]
@@ -81,7 +83,7 @@ class CrossConformalPredictor(Predictor, kind="cross_conformal_predictor"):
         folds: Array | None = None,
     ) -> Self:
         """Calibrates on out-of-fold `preds`. `folds` gives each row's fold, from 0: the model that left the row out."""
-        fold_of_row = self._fold_numbers(folds, self._count_rows(preds))
+        fold_of_row = self._fold_numbers(folds, count_rows(preds))
         scores = self.scores(preds, target, features=features, folds=fold_of_row)
         for score in self._given_scores:
             self._warn_if_fitted_on(score, preds, target)
@@ -105,37 +107,43 @@ class CrossConformalPredictor(Predictor, kind="cross_conformal_predictor"):
         return self
 
     def predict(
-        self, preds: Array, *, alpha: float = 0.1, features: Array | None = None, groups: Array | None = None
+        self,
+        preds: Array,
+        *,
+        alpha: float | None = None,
+        features: Array | None = None,
+        groups: Array | None = None,
+        non_empty: bool = False,
     ) -> CrossRegions:
         """Each row's region. `preds` is a list of the `K` models' outputs in fold order, or one array `[B, K, ...]`.
 
         `features` is one array for all the models, or a list of `K` arrays.
         """
+        if non_empty:
+            raise ValueError("non_empty needs one best output for each row, and every fold's model has its own")
         outputs = self._outputs(preds, features)
         thresholds = self._thresholds(alpha, groups, len(outputs))
-        return CrossRegions(outputs, self._ranking(groups, len(outputs)), exact_alpha(alpha), thresholds)
+        return CrossRegions(outputs, self._fold_ranking(groups, len(outputs)), self._level(alpha), thresholds)
 
-    def p_value(
-        self, preds: Array, target: Array, *, features: Array | None = None, groups: Array | None = None
+    def p_value_of_scores(self, scores: Tensor, *, groups: Array | None = None) -> Tensor:
+        return self._fold_ranking(groups, len(scores)).p_values(scores)
+
+    def covered(
+        self, scores: Tensor, *, alpha: float | None = None, groups: Array | None = None, lowest: Tensor | None = None
     ) -> Tensor:
-        """float64 `[B]`. Above α, a target is covered. `preds` is as for `predict`."""
-        scores = self.scores(preds, target, features=features)
-        return self._ranking(groups, len(scores)).p_values(scores)
-
-    def covered(self, scores: Tensor, *, alpha: float = 0.1, groups: Array | None = None) -> Tensor:
         """float64 `[B]`: 1 where a row with these `[B, K]` scores would be in its region, else 0."""
         self._thresholds(alpha, groups, len(scores))  # For its warning about too few rows.
-        inside = self._ranking(groups, len(scores)).accepts(scores, exact_alpha(alpha))
+        inside = self._fold_ranking(groups, len(scores)).accepts(scores, self._level(alpha))
         return inside.double().masked_fill(scores.isnan().any(dim=1), math.nan)
 
-    def guaranteed_coverage(self, alpha: float = 0.1, *, group: str | int | None = None) -> float:
+    def guaranteed_coverage(self, alpha: float | None = None, *, group: str | int | None = None) -> float:
         """The proven lower bound on coverage: 1 − 2α − 2(1 − α)(K − 1) / (n + K), for folds of any sizes.
 
         For equal folds and no groups it is at least 1 − 2α − (1 − K/n) / (K + 1), which is 1 − 2α when each row is its
         own fold (the jackknife+); that needs training to ignore the order of rows. With groups, `n` is the named
         group's size, or the smallest group's.
         """
-        level, calibration, k = exact_alpha(alpha), self._calibrated(), self._n_folds
+        level, calibration, k = self._level(alpha), self._calibrated(), self._n_folds
         chosen: list[Group] = list(calibration)
         if group is not None:
             chosen = list(self._rows_by_group([group_name(group)], 1))
@@ -177,7 +185,7 @@ class CrossConformalPredictor(Predictor, kind="cross_conformal_predictor"):
         shared = len(self._given_scores) == 1
         return FoldOutputs.of(self._given_scores * self._n_folds if shared else self._given_scores, preds, features)
 
-    def _ranking(self, groups: Array | None, rows: int) -> FoldRanking:
+    def _fold_ranking(self, groups: Array | None, rows: int) -> FoldRanking:
         return FoldRanking.of(self._calibrated(), self._rows_by_group(groups, rows), self._n_folds)
 
     def _fold_numbers(self, folds: Array | None, rows: int) -> Tensor:

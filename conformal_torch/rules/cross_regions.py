@@ -9,9 +9,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from conformal_torch.groups import Group
-from conformal_torch.inputs import Array, as_tensor
-from conformal_torch.protocols import Region, Score, Size
+from conformal_torch.core.groups import Group
+from conformal_torch.core.inputs import Array, as_tensor
+from conformal_torch.core.region import Region, Size
+from conformal_torch.core.score import Score
 
 _VALUES_PER_CHUNK = 1 << 22
 

@@ -7,9 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array
+from conformal_torch.core.inputs import Array
+from conformal_torch.core.region import Region
 from conformal_torch.labelsets.checks import checked_target
-from conformal_torch.protocols import Region
 
 
 def true_labels(target: Array, like: Tensor) -> Tensor:

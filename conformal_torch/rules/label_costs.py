@@ -8,11 +8,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array, as_tensor, row_thresholds
+from conformal_torch.core.inputs import Array, as_tensor, row_thresholds
+from conformal_torch.core.score import Score
+from conformal_torch.core.state import State
 from conformal_torch.labelsets.checks import checked_inputs, checked_names, checked_outputs
-from conformal_torch.protocols import Score
 from conformal_torch.rules.label_boxes import LabelBoxes, true_labels
-from conformal_torch.state import State
 
 _LARGEST = torch.finfo(torch.float64).max
 
@@ -20,7 +20,8 @@ _LARGEST = torch.finfo(torch.float64).max
 class PerLabelScore(Score):
     """The largest of a label set's per-label costs. There is nothing to fit."""
 
-    learns_from_preds = False
+    task = "labels"
+    learns_from_preds = needs_features = False
 
     def __init__(self, inputs: str = "logits", label_names: Sequence[str] | None = None) -> None:
         self.inputs = checked_inputs(inputs)
@@ -35,7 +36,14 @@ class PerLabelScore(Score):
     def is_fitted(self) -> bool:
         return True
 
-    def fit(self, *, target: Array, preds: Array | None = None, features: Array | None = None) -> Self:
+    def fit(
+        self,
+        *,
+        target: Array,
+        preds: Array | None = None,
+        features: Array | None = None,
+        train_target: Array | None = None,
+    ) -> Self:
         """Learns nothing, so it neither outdates a calibration nor uses up rows."""
         return self
 

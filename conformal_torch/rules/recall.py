@@ -4,23 +4,54 @@ import bisect
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from conformal_torch.inputs import Array, as_tensor
+from conformal_torch.core.columns import AnswerOptions, Column
+from conformal_torch.core.inputs import Array, as_tensor
+from conformal_torch.core.predictor import Predictor
+from conformal_torch.core.promise import Outcomes, Promise
+from conformal_torch.core.region import Size, text_line
+from conformal_torch.core.state import State
 from conformal_torch.labelsets.checks import checked_target
-from conformal_torch.predictor import Predictor
 from conformal_torch.rules.label_boxes import LabelBoxes
 from conformal_torch.rules.label_costs import MissedLabelScore
-from conformal_torch.state import State
 
 _PADDING = -math.inf
 
 
-class RecallPredictor(Predictor, kind="recall_predictor"):
+class RecallPromise(Promise):
+    """The promise that a list holds most of a row's true labels. Its size is the number of labels listed."""
+
+    def outcomes(self, region: Any, target: Array) -> Outcomes:
+        recall = region.recall(target)
+        return Outcomes(recall, torch.ones_like(recall))
+
+    def label_outcomes(self, region: Any, target: Tensor, outcomes: Outcomes) -> tuple[Tensor, Outcomes]:
+        # A label is found or missed on its own, whatever happens to the rest of its row.
+        row, label = target.nonzero(as_tuple=True)
+        return label, Outcomes(region.possible[row, label].double(), outcomes.weight[row])
+
+    def size(self, region: Any) -> Size:
+        return Size.exactly(region.possible.sum(dim=1).double().log())
+
+
+class RecallLists(LabelBoxes):
+    """Each row's list of labels, which is `possible`."""
+
+    promise = RecallPromise("recall", "a row's list holds on average {level} of its true labels", "labels", "list")
+
+    def columns(self, options: AnswerOptions) -> dict[str, Column]:
+        return {"labels": Column.labels(self.possible, options.names), "size": Column.of(self.possible.sum(dim=1))}
+
+    def describe(self, options: AnswerOptions) -> list[str]:
+        return [text_line("Labels", labels) for labels in self.columns(options)["labels"].values]
+
+
+class RecallPredictor(Predictor[RecallLists], kind="recall_predictor"):
     """One list of labels per row, which misses on average at most a share α of the row's true labels.
 
     A label is listed when its output reaches a cutoff: the highest at which (Σ missed shares + 1) / (n + 1) ≤ α over
@@ -28,7 +59,8 @@ class RecallPredictor(Predictor, kind="recall_predictor"):
     exchangeable, and unseen by the model. It is about a mean over rows, in which a row without labels misses nothing;
     it does not say that a list holds all of a row's labels.
 
-    `inputs` is `"logits"` or `"probabilities"`. `preds` and the 0/1 `target` are `[B, c]`.
+    `inputs` is `"logits"` or `"probabilities"`. `preds` and the 0/1 `target` are `[B, c]`. `predict` gives each row's
+    list as `.possible` (bool `[B, c]`) or `.names(row)`.
 
     >>> predictor = RecallPredictor(inputs="probabilities", label_names=["fire", "smoke", "noise"])
     >>> _ = predictor.calibrate([[0.9, 0.4, 0.1]] * 19, [[1, 1, 0]] * 19)
@@ -37,6 +69,7 @@ class RecallPredictor(Predictor, kind="recall_predictor"):
     """
 
     score: MissedLabelScore
+    promise = RecallLists.promise
 
     def __init__(self, inputs: str = "logits", label_names: Sequence[str] | None = None) -> None:
         super().__init__(MissedLabelScore(inputs, label_names))
@@ -74,32 +107,13 @@ class RecallPredictor(Predictor, kind="recall_predictor"):
         self._n_labels = None  # The packed scores do not say.
         return self
 
-    def predict(
-        self,
-        preds: Array,
-        *,
-        alpha: float = 0.1,
-        features: Array | None = None,
-        groups: Array | None = None,
-        non_empty: bool = False,
-    ) -> LabelBoxes:
-        """Each row's list, as `.possible` (bool `[B, c]`) or `.names(row)`.
+    def lowest_thresholds(self, preds: Array, features: Array | None = None) -> Tensor:
+        """With `non_empty`, a list that would be empty holds the label with the highest output, and any that tie."""
+        return self.score.costs(self.score.outputs(preds).amax(dim=1))[0]
 
-        With `non_empty`, a list that would be empty holds the label with the highest output, and any that tie with it.
-        """
-        outputs = self.score.outputs(preds, self._n_labels)
-        thresholds = self._thresholds(alpha, groups, len(outputs)).to(outputs.device)
-        if non_empty:
-            thresholds = torch.maximum(thresholds, self.floors(outputs, None))
-        return self.score.boxes(outputs, thresholds[:, None])
-
-    def cutoff(self, alpha: float = 0.1, *, group: str | int | None = None) -> float:
+    def cutoff(self, alpha: float | None = None, *, group: str | int | None = None) -> float:
         """The lowest logit or probability that is listed, which is minus `threshold`."""
         return -self.threshold(alpha, group=group)
-
-    def covered(self, scores: Tensor, *, alpha: float = 0.1, groups: Array | None = None) -> Tensor:
-        """float64 `[B]`: the recall of rows with these `scores`."""
-        return _recall(scores, self._thresholds(alpha, groups, len(scores)))
 
     def state(self) -> State:
         return {**super().state(), "n_labels": self._n_labels}
@@ -110,11 +124,13 @@ class RecallPredictor(Predictor, kind="recall_predictor"):
         predictor._n_labels = state["n_labels"]
         return predictor
 
-    def floors(self, preds: Array, features: Array | None) -> Tensor:
-        return self.score.costs(self.score.outputs(preds).amax(dim=1))[0]
+    def _region(self, preds: Array, thresholds: Tensor, features: Array | None) -> RecallLists:
+        boxes = self.score.boxes(self.score.outputs(preds, self._n_labels), thresholds[:, None])
+        return RecallLists(boxes.certain, boxes.possible, boxes.threshold, boxes.label_names)
 
-    def covered_non_empty(self, scores: Tensor, floors: Tensor, alpha: float, groups: Array | None) -> Tensor:
-        return _recall(scores, self._thresholds(alpha, groups, len(scores)).maximum(floors))
+    def _covered(self, scores: Tensor, thresholds: Tensor) -> Tensor:
+        missed = scores > thresholds[:, None]
+        return 1 - missed.sum(dim=1).double() / (scores != _PADDING).sum(dim=1).clamp(min=1)
 
     def _arrange(self, scores: Tensor) -> Tensor:
         if scores.ndim != 2:
@@ -135,8 +151,3 @@ class RecallPredictor(Predictor, kind="recall_predictor"):
 
         candidates = np.sort(np.concatenate([[-math.inf], *by_length.values()]))
         return torch.tensor(candidates[bisect.bisect_left(candidates, True, key=is_safe)], dtype=torch.float64)
-
-
-def _recall(scores: Tensor, thresholds: Tensor) -> Tensor:
-    missed = scores > thresholds.to(scores.device)[:, None]
-    return 1 - missed.sum(dim=1).double() / (scores != _PADDING).sum(dim=1).clamp(min=1)

@@ -5,7 +5,7 @@ import signal
 import sys
 
 from conformal_torch.cli import main
-from conformal_torch.cli.rows import Source
+from conformal_torch.io.row_reader import Source
 
 if __name__ == "__main__":
     read, shards_read = Source.read, []

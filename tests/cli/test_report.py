@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from conformal_torch.tables import open_table
+from conformal_torch.io.tables import open_table
 from tests.cli import support
 
 ELEMENTS = {

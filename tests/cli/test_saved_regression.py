@@ -9,8 +9,8 @@ import torch
 
 import conformal_torch as ct
 from conformal_torch.cli.arguments import parse
-from conformal_torch.cli.split import Split
 from conformal_torch.regression.predicted_covariance import FORMS
+from conformal_torch.splitting import Split
 from tests.cli.support import regression, regression_rows, write_csv, write_jsonl
 
 FIT, CALIBRATION, TEST = regression(150, 0), regression(99, 1), regression(60, 2)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from conformal_torch.cli.rows import Source
+from conformal_torch.io.row_reader import Source
 
 ENVIRONMENT = {
     **os.environ,

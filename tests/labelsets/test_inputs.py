@@ -7,7 +7,7 @@ import scipy.sparse
 import torch
 
 import conformal_torch as ct
-from conformal_torch.state import encode
+from conformal_torch.core.state import encode
 
 TRAIN = np.array([[1, 1, 0, 0], [0, 1, 1, 0], [0, 0, 0, 0]])
 MU = [[0, 0, 1, 1], [0, 0, 0, 1], [1, 0, 0, 1], [1, 1, 1, 1]]

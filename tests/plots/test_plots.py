@@ -12,7 +12,7 @@ from scipy import stats
 
 import conformal_torch as ct
 from conformal_torch import plots
-from conformal_torch.chance import sampling_band
+from conformal_torch.core.chance import sampling_band
 
 AWKWARD = ["$5 to $10", r"$\nonsense{$", "<b>&"]
 

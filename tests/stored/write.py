@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from conformal_torch.storage import FORMAT_VERSION
+from conformal_torch.core.storage import FORMAT_VERSION
 from tests.methods import METHODS
 
 FOLDER = Path(__file__).parent / f"format_{FORMAT_VERSION}"

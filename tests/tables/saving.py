@@ -8,7 +8,7 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from conformal_torch.tables import open_table
+from conformal_torch.io.tables import open_table
 
 HEADER = ["id", "text", "labels", "group", "logit_a", "logit_b"]
 ROWS = [

@@ -7,7 +7,7 @@ from datetime import date
 import pyarrow as pa
 import pytest
 
-from conformal_torch.tables import TableError, delimited, limits, lines, parquet, workbook
+from conformal_torch.io.tables import TableError, delimited, limits, lines, parquet, workbook
 from tests.tables.saving import as_jsonl, as_parquet, as_xlsx, read, save
 
 MANY = "id,text\n" + "".join(f"{n},row {n}\n" for n in range(2000))

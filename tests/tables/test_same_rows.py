@@ -189,7 +189,7 @@ def test_any_text_survives_quoting(tmp_path, rows, delimiter, quote_all):
 
 
 def test_reading_imports_no_torch(tmp_path):
-    script = "import sys, conformal_torch.tables as t\nwith t.open_table(sys.argv[1]): print(*sys.modules)"
+    script = "import sys, conformal_torch.io.tables as t\nwith t.open_table(sys.argv[1]): print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script, save(tmp_path, CLEAN)], text=True).split()
-    assert "conformal_torch.tables" in modules
+    assert "conformal_torch.io.tables" in modules
     assert not {"torch", "pyarrow", "openpyxl"} & set(modules)

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from conformal_torch.tables import TableError, open_table, source
-from conformal_torch.tables.lines import Lines
+from conformal_torch.io.tables import TableError, open_table, source
+from conformal_torch.io.tables.lines import Lines
 from tests.tables.saving import as_csv, as_jsonl, as_parquet, as_xlsx, read, save
 
 KNOWN = ["Conflict, Critical", "Conflict", "Bird strike", "NA"]

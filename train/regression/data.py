@@ -9,9 +9,9 @@ import pyarrow.parquet
 import torch
 from torch import Tensor
 
-from conformal_torch.atomic import replacing
-from conformal_torch.cli.console import say
-from conformal_torch.tables import Batch, TableError
+from conformal_torch.core.atomic import replacing
+from conformal_torch.core.console import say
+from conformal_torch.io.tables import Batch, TableError
 from train.data import Outputs, SplitData
 from train.regression.synthetic import synthetic_rows
 from train.source import FileFormat, open_file

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from conformal_torch.atomic import replacing
 from conformal_torch.cli import overlap
+from conformal_torch.core.atomic import replacing
 from train.data import Outputs, SplitData
 from train.source import FileFormat, open_file, open_hub
 from train.splits import Splits

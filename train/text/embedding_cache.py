@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from conformal_torch.atomic import replacing
+from conformal_torch.core.atomic import replacing
 
 Tokens = list[int]
 

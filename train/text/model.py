@@ -8,8 +8,8 @@ from torch import Tensor
 from torchmetrics.functional.classification import binary_f1_score
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from conformal_torch.cli.console import some
-from conformal_torch.cli.model import is_hub_name
+from conformal_torch.core.console import some
+from conformal_torch.models.text import is_hub_name
 from train.model import Model
 from train.text.embedding_cache import Tokens, cached_embeddings
 from train.text.head import check_cut, embed, encoder_digest, encoder_parameters, head_logits

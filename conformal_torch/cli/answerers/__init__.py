@@ -6,8 +6,8 @@ from conformal_torch.cli.answerers.base import Answerer, LabelAnswerer, Record
 from conformal_torch.cli.answerers.label_sets import SetAnswerer
 from conformal_torch.cli.answerers.per_label import BoxAnswerer, ListAnswerer
 from conformal_torch.cli.answerers.regression import RegionAnswerer
-from conformal_torch.cli.methods import rule_of
-from conformal_torch.predictor import Predictor
+from conformal_torch.core.predictor import Predictor
+from conformal_torch.methods import rule_of
 
 __all__ = ["Answerer", "LabelAnswerer", "Record", "answerer_for"]
 

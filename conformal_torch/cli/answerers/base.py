@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from conformal_torch.cli.evaluation import Rule, Unit
-from conformal_torch.cli.names import warn_of_lookalikes
-from conformal_torch.cli.rows import Rows
+from conformal_torch.core.names import warn_of_lookalikes
+from conformal_torch.evaluation.result import Rule, Unit
+from conformal_torch.io.row_reader import Rows
 
 Record = dict[str, Any]
 Columns = dict[str, Sequence[Any]]

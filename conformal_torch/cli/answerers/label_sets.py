@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from conformal_torch.cli.answerers.base import SIZE_FIELDS, Columns, LabelAnswerer, Record, size_columns
-from conformal_torch.cli.rows import Rows
+from conformal_torch.io.row_reader import Rows
 
 _EXPLAINED = ("confidence", "credibility", "exclusions")
 

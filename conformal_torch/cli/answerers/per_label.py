@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from conformal_torch.cli.answerers.base import SIZE_FIELDS, Columns, LabelAnswerer, Record, size_columns
-from conformal_torch.cli.rows import Rows
+from conformal_torch.io.row_reader import Rows
 
 
 class BoxAnswerer(LabelAnswerer):

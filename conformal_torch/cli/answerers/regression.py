@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from conformal_torch.cli.answerers.base import Answerer, Columns, Record, finite
-from conformal_torch.cli.rows import Rows
+from conformal_torch.io.row_reader import Rows
 
 
 class RegionAnswerer(Answerer):

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from conformal_torch.core.state import State, Storable
 from conformal_torch.labelsets import _search
 from conformal_torch.labelsets.learned import _catalogue
 from conformal_torch.labelsets.learned.combinations import Combinations
 from conformal_torch.labelsets.pairwise import Interactions, PairwiseSearch
 from conformal_torch.labelsets.penalty import Penalty
-from conformal_torch.state import State, Storable
 
 _UNITS_PER_STEP = round(1 / (_search.UNIT * _catalogue.STEPS_PER_NAT))
 

@@ -7,14 +7,15 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from conformal_torch.inputs import Array, as_tensor
+from conformal_torch.core.inputs import Array, as_tensor
+from conformal_torch.core.settings import whole_number
+from conformal_torch.core.state import State
 from conformal_torch.labelsets.checks import LabelLists, checked_inputs, checked_names, checked_outputs, label_lists
 from conformal_torch.labelsets.learned.combinations import Combinations
 from conformal_torch.labelsets.learned.fitting import fit_model
 from conformal_torch.labelsets.learned.model import JointModel
 from conformal_torch.labelsets.learned.search import LearnedSearch
 from conformal_torch.labelsets.score import LabelScore
-from conformal_torch.state import State
 
 MAX_LABELS = 1_000_000
 MAX_LABELS_IN_A_ROW = 1_000
@@ -28,6 +29,8 @@ class LearnedInteractionScore(LabelScore, kind="learned_interaction_score"):
     number of labels, and for how often the exact combination occurs. Its search is exact. With few fitting rows it
     stays close to `InteractionScore()`.
 
+    `fit` takes `preds` and `target` of held-out rows and, if there are any, the training rows' labels as
+    `train_target`. Labels may be sparse (torch or SciPy).
     The guarantee holds however well the model fits, provided that no calibration row was used to fit it.
 
     Args:
@@ -47,35 +50,14 @@ class LearnedInteractionScore(LabelScore, kind="learned_interaction_score"):
     takes_train_target = True
 
     def __init__(self, inputs: str = "logits", label_names: Sequence[str] | None = None, seed: int = 0) -> None:
-        if not isinstance(seed, int | np.integer) or seed < 0:
-            raise ValueError(f"seed must be a whole number that is not negative, got {seed!r}")
         self.inputs = checked_inputs(inputs)
         self.label_names = checked_names(label_names)
-        self.seed = int(seed)
+        self.seed = whole_number(seed, "seed", 0, None)
         self._model: JointModel | None = None
 
     @property
     def n_labels(self) -> int | None:
         return None if self._model is None else len(self._model.penalty)
-
-    def fit(
-        self,
-        *,
-        target: Array,
-        preds: Array | None = None,
-        features: Array | None = None,
-        train_target: Array | None = None,
-    ) -> Self:
-        """Learns from held-out rows that will not calibrate, and returns self. After an error the old fit remains.
-
-        Args:
-            target: their 0/1 labels `[n, c]`, dense or sparse (torch or SciPy).
-            preds: the classifier's outputs `[n, c]` for them.
-            features: ignored.
-            train_target: the labels `[N, c]` of other rows, such as the classifier's training rows. Optional.
-        """
-        self._fit(target=target, preds=preds, features=features, train_target=train_target)
-        return self._record_fit(preds, target, train_target)
 
     def _fit(
         self, *, target: Array, preds: Array | None, features: Array | None, train_target: Array | None = None

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from conformal_torch.core.region import Size
 from conformal_torch.labelsets.learned.model import JointModel, RowModel
 from conformal_torch.labelsets.search import Count, Effort, Listing, Minima, Row, Search
-from conformal_torch.protocols import Size
 
 _FEW_HITS = 2**24  # 12 bytes each.
 _EXACT_COUNTS = 30.0  # Below e^30, a count can be recovered from its logarithm.

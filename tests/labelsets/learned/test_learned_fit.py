@@ -9,8 +9,8 @@ import torch
 from threadpoolctl import threadpool_limits
 
 import conformal_torch as ct
+from conformal_torch.core.state import decode, encode
 from conformal_torch.labelsets.learned import choices
-from conformal_torch.state import decode, encode
 from tests.labelsets.learned.synthetic import every_score, fitted, topic_rows
 
 

@@ -1,5 +1,0 @@
-"""The page that `evaluate --report` writes: one HTML file, with no script and nothing to fetch."""
-
-from conformal_torch.cli.report.page import write_report
-
-__all__ = ["write_report"]

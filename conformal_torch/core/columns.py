@@ -1,0 +1,83 @@
+"""The typed output fields in which a region gives its answers. The writers need nothing else to know of a method."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Self
+
+from torch import Tensor
+
+Record = dict[str, Any]
+"""One row's answer. It holds JSON values only, so what is infinite is None."""
+
+_LARGEST_EXACT_FLOAT = 2**53
+_LOG_LARGEST_FLOAT = 709.0
+
+
+@dataclass(frozen=True)
+class AnswerOptions:
+    """What the caller wants to see in an answer."""
+
+    names: list[str]
+    """The names of the labels or the targets."""
+    limit: int = 100
+    """The most combinations listed for a row."""
+    explain: bool = False
+
+
+@dataclass(frozen=True)
+class Column:
+    """One output field, with a JSON value for each row.
+
+    The `type` is `float`, `bool` or `str`, a list of one type such as `[str]`, or a dict of named types.
+    """
+
+    type: Any
+    values: Sequence[Any]
+
+    @classmethod
+    def of(cls, values: Tensor) -> Self:
+        """Makes a field of flags or of numbers from a `[B]` tensor."""
+        if values.is_floating_point():
+            return cls(float, list(map(finite, values.tolist())))
+        return cls(bool if values.dtype.itemsize == 1 else float, values.tolist())
+
+    @classmethod
+    def by_name(cls, values: Tensor, names: Sequence[str]) -> Self:
+        """Makes a field with one number for each of `names`, from a `[B, m]` tensor."""
+        rows = values.reshape(len(values), len(names)).tolist()
+        return cls(dict.fromkeys(names, float), [dict(zip(names, map(finite, row), strict=True)) for row in rows])
+
+    @classmethod
+    def labels(cls, on: Tensor, names: Sequence[str]) -> Self:
+        """Makes a field that lists the labels which are on in a bool `[B, c]` tensor."""
+        named = map(names.__getitem__, on.nonzero()[:, 1].tolist())
+        return cls([str], [list(islice(named, count)) for count in on.sum(dim=1).tolist()])
+
+
+def size_columns(log_size: Tensor, exact: Tensor) -> dict[str, Column]:
+    """Gives the fields that say how many label combinations each row's set holds."""
+    counts = Column(float, list(map(_count, log_size.tolist())))
+    return {"size": counts, "size_exact": Column.of(exact), "log_size": Column.of(log_size)}
+
+
+def records(columns: Mapping[str, Column]) -> list[Record]:
+    """Turns fields into one record for each row."""
+    rows = zip(*(column.values for column in columns.values()), strict=True)
+    return [dict(zip(columns, row, strict=True)) for row in rows]
+
+
+def finite(value: float) -> float | None:
+    """Returns None for a value that JSON cannot hold."""
+    return value if math.isfinite(value) else None
+
+
+def _count(log: float) -> int | float | None:
+    if log >= _LOG_LARGEST_FLOAT:
+        return None
+    count = round(math.exp(log))
+    # The only large sizes that are exact are powers of two, whose last digits a log has lost.
+    if count and math.isclose(count, power := 2 ** round(math.log2(count)), rel_tol=1e-12):
+        count = power
+    return count if count < _LARGEST_EXACT_FLOAT else float(count)  # Many JSON readers refuse a longer integer.

@@ -1,0 +1,43 @@
+"""Tells rows apart, so that one which arrives twice counts once."""
+
+import hashlib
+from numbers import Integral
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from conformal_torch.core.inputs import Array
+
+
+def row_keys(index: Array, rows: int) -> Tensor:
+    """int64 `[rows]` on the CPU, from one integer or string that names each row."""
+    if isinstance(index, str) or not hasattr(index, "__len__") or getattr(index, "ndim", 1) != 1:
+        raise ValueError(f"index must be a flat sequence with one integer or string for each of the {rows} rows")
+    if len(index) != rows:
+        raise ValueError(f"index has {len(index)} entries, but there are {rows} rows")
+    if isinstance(index, Tensor) and not index.is_floating_point():
+        return index.to("cpu", torch.int64, copy=True)
+    names = index.tolist() if hasattr(index, "tolist") else index
+    return torch.tensor(
+        [_key(name.tolist() if isinstance(name, Tensor) else name) for name in names], dtype=torch.int64
+    )
+
+
+def text_key(text: str) -> int:
+    """A 64-bit digest that is the same in every process, unlike `hash`."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little", signed=True)
+
+
+def first_rows(keys: Tensor) -> Tensor:
+    """The first row with each key, in the order of the keys, which no way of sharding changes."""
+    return torch.from_numpy(np.unique(keys.numpy(), return_index=True)[1])
+
+
+def _key(name: object) -> int:
+    if isinstance(name, str):
+        return text_key(name)
+    if isinstance(name, Integral):
+        return int(name) if -(2**63) <= int(name) < 2**63 else text_key(str(name))
+    # Floats are refused even when whole: low precision rounds neighbouring rows to one number.
+    raise ValueError(f"index must hold integers or strings, but holds {name!r}")

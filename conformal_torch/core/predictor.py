@@ -1,0 +1,302 @@
+"""The base class of rules, which turn calibration scores into thresholds and p-values."""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import fields
+from fractions import Fraction
+from typing import Any, Generic, Self, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from conformal_torch.core.errors import StaleCalibrationError, warn
+from conformal_torch.core.groups import Group, rows_by_group
+from conformal_torch.core.inputs import Array, as_device, as_tensor, count_rows, refuse_rows
+from conformal_torch.core.level import DEFAULT_ALPHA, exact_alpha, rows_needed, too_few_rows
+from conformal_torch.core.p_values import rank_among
+from conformal_torch.core.promise import Outcomes, Promise
+from conformal_torch.core.region import PValues, Region
+from conformal_torch.core.score import Score
+from conformal_torch.core.settings import Configured
+from conformal_torch.core.state import State, Storable
+from conformal_torch.core.usage import Usage
+
+RegionT = TypeVar("RegionT", bound=Region, covariant=True)
+
+
+class Predictor(Configured, Storable, ABC, Generic[RegionT]):
+    """A calibration rule. It holds the calibration scores of each group, and gives regions at any level.
+
+    A rule of your own has a name, as in `class MyRule(ct.Predictor, kind="my_rule")`, and defines
+    `_threshold_of(sorted_scores, alpha)`. One that promises something other than coverage also sets `promise`.
+    """
+
+    promise: Promise = Promise()
+    """What the rule keeps at least 1 − α, and how the size of its answers is measured."""
+
+    covers_by_p_value: bool = False
+    """Whether a row is covered exactly when its p-value is above α."""
+
+    needs_several_models: bool = False
+    """Whether `preds` holds the outputs of several models, which a Trainer or a table cannot give."""
+
+    def __init__(self, score: Score) -> None:
+        if not isinstance(score, Score):
+            raise ValueError(f"score must be a Score, such as InteractionScore() or EllipsoidScore(), got {score!r}")
+        self.score = score
+        self.fingerprint: list[str] | None = None
+        """Identifies the weights that were calibrated; see `conformal_torch.weights`. Calibrating clears it."""
+        self.metadata: dict[str, Any] = {}
+        """JSON values that are saved with the calibration. The keys of `usage` are the package's own."""
+        self._calibration: dict[Group, Tensor] | None = None
+        self._calibrated_fits: list[int] = []
+        self._known_thresholds: dict[tuple[Group, Fraction], Tensor] = {}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({type(self.score).__name__}, n_calibration={self.n_calibration})"
+
+    def scores(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
+        """All that calibration needs of these rows: float64 `[B, ...]`. Keep these rather than the outputs."""
+        return self.score.score(preds, target, features=features)
+
+    def join_scores(self, batches: Sequence[Tensor]) -> Tensor:
+        """The `scores` of several batches as one tensor."""
+        return torch.cat(list(batches)) if len(batches) else torch.empty(0, dtype=torch.float64)
+
+    def calibrate(
+        self, preds: Array, target: Array, *, features: Array | None = None, groups: Array | None = None
+    ) -> Self:
+        """Calibrates on rows that neither the model nor the score has learned from. Replaces any earlier calibration.
+
+        With `groups` (a string or an integer per row), each group gets its own threshold and its own guarantee.
+        """
+        scores = self.scores(preds, target, features=features)
+        self._warn_if_fitted_on(self.score, preds, target)
+        return self.calibrate_scores(scores, groups=groups)
+
+    def calibrate_scores(self, scores: Array, *, groups: Array | None = None) -> Self:
+        """`calibrate`, from `scores` that were computed batch by batch."""
+        scores = as_tensor(scores, "scores").to("cpu", torch.float64)
+        rows = rows_by_group(groups, count_rows(scores, "scores"))
+        if self.score.drop_missing:
+            known = ~scores.isnan() if scores.ndim == 1 else ~scores.isnan().flatten(1).any(dim=1)
+            rows = {group: index[known[index]] for group, index in rows.items()}
+        else:
+            refuse_rows(scores.isnan(), "scores are NaN")
+        self._calibration = {group: self._arrange(scores[index]) for group, index in rows.items()}
+        self._calibrated_fits, self._known_thresholds = self._fits(), {}
+        self.fingerprint = None
+        return self
+
+    def predict(
+        self,
+        preds: Array,
+        *,
+        alpha: float | None = None,
+        features: Array | None = None,
+        groups: Array | None = None,
+        non_empty: bool = False,
+    ) -> RegionT:
+        """Each row's region at level `alpha`. Nothing is searched until the region is asked.
+
+        With `non_empty`, a region that would be empty holds the row's best output instead, which only adds coverage.
+        """
+        rows = count_rows(preds)
+        thresholds = self._thresholds(alpha, groups, rows)
+        if non_empty:
+            thresholds = thresholds.maximum(self.lowest_thresholds(preds, features).cpu())
+        region = self._region(preds, thresholds, features)
+        region.promise, region._p_values = self.promise, self._ranking(groups, rows)
+        return cast(RegionT, region)
+
+    def covered(
+        self, scores: Tensor, *, alpha: float | None = None, groups: Array | None = None, lowest: Tensor | None = None
+    ) -> Tensor:
+        """float64 `[B]`, from held-out rows' `scores`: what the rule keeps at least 1 − α. NaN for a missing target.
+
+        With the rows' `lowest_thresholds` as `lowest`, it speaks of the regions that `non_empty` makes.
+        """
+        thresholds = self._thresholds(alpha, groups, len(scores)).to(scores.device)
+        return self._covered(scores, thresholds if lowest is None else thresholds.maximum(lowest.to(scores.device)))
+
+    def outcomes(
+        self, scores: Tensor, *, alpha: float | None = None, groups: Array | None = None, lowest: Tensor | None = None
+    ) -> Outcomes:
+        """Gives what `promise.outcomes` gives for the rows' regions, from their `scores` alone."""
+        covered = self.covered(scores, alpha=alpha, groups=groups, lowest=lowest)
+        return Outcomes(covered.nan_to_num(), (~covered.isnan()).double())
+
+    def lowest_thresholds(self, preds: Array, features: Array | None = None) -> Tensor:
+        """Gives each row's lowest threshold at which its region is not empty."""
+        return self.score.lowest(preds, features=features)
+
+    def p_value(
+        self, preds: Array, target: Array, *, features: Array | None = None, groups: Array | None = None
+    ) -> Tensor:
+        """float64 `[B]`: (1 + number of calibration scores ≥ this score) / (n + 1). Above α, a target is covered."""
+        self._calibrated()  # Says so before any row is scored.
+        return self.p_value_of_scores(self.scores(preds, target, features=features), groups=groups)
+
+    def p_value_of_scores(self, scores: Tensor, *, groups: Array | None = None) -> Tensor:
+        """Gives `p_value` from the rows' `scores`."""
+        if (ranking := self._ranking(groups, len(scores))) is None:
+            raise ValueError(f"{type(self).__name__} has no p-values, because it keeps several scores for each row")
+        return ranking(scores, torch.arange(len(scores)))
+
+    def threshold(self, alpha: float | None = None, *, group: str | int | None = None) -> float:
+        """The largest score that a region admits; inf when there are too few calibration rows.
+
+        After calibrating with groups, name one. Without a name it is the threshold of all groups pooled.
+        """
+        if group is not None:
+            return float(self._thresholds(alpha, [group], 1).max())
+        calibration = self._calibrated()
+        if None not in calibration:
+            calibration = {None: self._arrange(self.join_scores(list(calibration.values())))}
+        return float(self._group_thresholds(calibration, [None], alpha)[0].max())
+
+    @property
+    def n_calibration(self) -> int:
+        """The number of calibration rows; 0 before `calibrate`."""
+        return sum(len(scores) for scores in (self._calibration or {}).values())
+
+    @property
+    def group_sizes(self) -> dict[str, int]:
+        """The number of calibration rows in each group; empty when calibrated without groups."""
+        return {group: len(scores) for group, scores in (self._calibration or {}).items() if group is not None}
+
+    @property
+    def alpha(self) -> float:
+        """The level of calls that name none. It is saved with the calibration, and is 0.1 until it is set."""
+        return self.metadata.get("alpha", DEFAULT_ALPHA)
+
+    @alpha.setter
+    def alpha(self, alpha: float) -> None:
+        self.metadata["alpha"] = float(exact_alpha(alpha))
+
+    @property
+    def usage(self) -> Usage:
+        """What the command, the callback or a training remembered with the calibration."""
+        return Usage(**{each.name: self.metadata.get(each.name) for each in fields(Usage)})
+
+    def remember(self, usage: Usage) -> None:
+        """Stores those fields of `usage` that are set."""
+        self.metadata = self.metadata | {name: value for name, value in vars(usage).items() if value is not None}
+
+    @property
+    def output_names(self) -> list[str] | None:
+        """The names of the labels or the targets, if the calibration has them."""
+        return self.score.label_names or self.usage.target_names
+
+    def to(self, device: torch.device | str) -> Self:
+        """Keeps what the score learned on `device`, and returns self. Results are always on the input's device."""
+        self.score.to(as_device(device))
+        return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one safetensors file, atomically, that `conformal_torch.load` reads."""
+        from conformal_torch.core.storage import save  # Storage imports this module.
+
+        save(self, path)
+
+    def state(self) -> State:
+        calibration = self._calibrated()
+        return {
+            "score": self.score,
+            "groups": list(calibration),
+            "calibration_scores": list(calibration.values()),
+            "fingerprint": self.fingerprint,
+            "metadata": self.metadata,
+        }
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        predictor = cls._uncalibrated(state)
+        predictor._calibration = dict(zip(state["groups"], state["calibration_scores"], strict=True))
+        predictor._calibrated_fits = predictor._fits()
+        predictor.fingerprint, predictor.metadata = state["fingerprint"], state["metadata"]
+        return predictor
+
+    @classmethod
+    def _uncalibrated(cls, state: State) -> Self:
+        return cls(state["score"])
+
+    @abstractmethod
+    def _threshold_of(self, arranged: Tensor, alpha: Fraction) -> Tensor:
+        """Gives one group's threshold from its arranged scores, of which there are at least `_rows_needed`."""
+
+    def _arrange(self, scores: Tensor) -> Tensor:
+        """Puts one group's scores, still one entry a row, in the order that `_threshold_of` wants."""
+        if scores.ndim != 1:
+            raise ValueError(f"scores has shape {tuple(scores.shape)}, but must have one number a row")
+        return scores.sort().values
+
+    def _region(self, preds: Array, thresholds: Tensor, features: Array | None) -> Region:
+        return self.score.region(preds, thresholds, features=features)
+
+    def _covered(self, scores: Tensor, thresholds: Tensor) -> Tensor:
+        return (scores <= thresholds).double().masked_fill(scores.isnan(), math.nan)
+
+    def _ranking(self, groups: Array | None, rows: int) -> PValues | None:
+        calibration = self._calibrated()
+        if next(iter(calibration.values()), torch.empty(0)).ndim != 1:
+            return None
+        return rank_among(calibration, self._rows_by_group(groups, rows))
+
+    def _level(self, alpha: float | None) -> Fraction:
+        return exact_alpha(self.alpha if alpha is None else alpha)
+
+    def _rows_needed(self, alpha: Fraction) -> int:
+        return rows_needed(alpha)
+
+    def _fits(self) -> list[int]:
+        return [self.score._fit_count]
+
+    def _calibrated(self) -> dict[Group, Tensor]:
+        if self._calibration is None:
+            raise ValueError("the predictor is not calibrated: call calibrate(preds, target) first")
+        if self._calibrated_fits != self._fits():
+            raise StaleCalibrationError("the score was fitted again after calibration: call calibrate again")
+        return self._calibration
+
+    def _rows_by_group(self, groups: Array | None, rows: int) -> dict[Group, Tensor]:
+        grouped = None not in self._calibrated()
+        if grouped and groups is None:
+            raise ValueError("the predictor was calibrated with groups: pass groups= for these rows too")
+        if not grouped and groups is not None:
+            raise ValueError("groups were given, but the predictor was calibrated without: pass groups= to calibrate")
+        return rows_by_group(groups, rows)
+
+    def _thresholds(self, alpha: float | None, groups: Array | None, rows: int) -> Tensor:
+        """float64 `[rows, ...]` on the CPU: each row gets its group's threshold."""
+        members = self._rows_by_group(groups, rows)
+        found = self._group_thresholds(self._calibrated(), list(members), alpha)
+        thresholds = torch.empty(rows, *torch.broadcast_shapes(*(each.shape for each in found)), dtype=torch.float64)
+        for index, threshold in zip(members.values(), found, strict=True):
+            thresholds[index] = threshold
+        return thresholds
+
+    def _group_thresholds(
+        self, calibration: dict[Group, Tensor], groups: list[Group], alpha: float | None
+    ) -> list[Tensor]:
+        level = self._level(alpha)
+        needed = self._rows_needed(level)
+        sizes = {group: len(calibration.get(group, ())) for group in groups}
+        too_small = {group: size for group, size in sizes.items() if size < needed}
+        if too_small:
+            warn(too_few_rows(too_small, needed, level))
+        everything = torch.tensor(math.inf, dtype=torch.float64)
+        for group in groups:
+            if group not in too_small and (group, level) not in self._known_thresholds:
+                self._known_thresholds[group, level] = self._threshold_of(calibration[group], level)
+        return [self._known_thresholds.get((group, level), everything) for group in groups]
+
+    @staticmethod
+    def _warn_if_fitted_on(score: Score, preds: Array, target: Array) -> None:
+        if any(sample.matches(preds, target) for sample in score._fitted_rows):
+            warn(
+                "the score was fitted on the same rows that now calibrate it, which voids the coverage guarantee: "
+                "fit and calibrate on different rows"
+            )

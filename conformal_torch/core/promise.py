@@ -1,0 +1,59 @@
+"""What a rule promises, in the terms that an evaluation needs to check it."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from conformal_torch.core.chance import Chance, range_of_chance
+from conformal_torch.core.inputs import Array, as_tensor
+
+if TYPE_CHECKING:
+    from conformal_torch.core.region import Region, Size
+
+
+class Outcomes(NamedTuple):
+    """How each row fared, as float64 `[B]`. A promise says that the weighted mean of `value` is at least 1 − α."""
+
+    value: Tensor
+    """The share of the row that was right, from 0 to 1."""
+    weight: Tensor
+    """How much the row counts. It is 0 for a row that the promise does not speak of."""
+
+
+@dataclass(frozen=True)
+class Promise:
+    """A promise that some share is at least 1 − α. By default it is the share of rows whose region holds the truth."""
+
+    name: str = "coverage"
+    """What the share is called."""
+    statement: str | None = None
+    """The promise as a clause for the report, with `{level}` for the percentage. None words it as coverage."""
+    unit: str | None = None
+    """What `size` counts. None stands for label combinations, or for volume in regression."""
+    answer: str | None = None
+    """What one row's answer is called. None stands for a set, or for a region in regression."""
+
+    def outcomes(self, region: "Region", target: Array) -> Outcomes:
+        """Says how each row of `region` fared against its `target`."""
+        covered = region.contains(target)
+        if covered.ndim != 1:
+            raise ValueError(f"target must have one output a row, but has {covered.shape[1]} candidates a row")
+        known = torch.ones_like(covered)
+        if region.drop_missing:
+            known = ~as_tensor(target, "target").isnan()[..., None].flatten(1).any(dim=1)
+        return Outcomes(covered.double(), known.double().to(covered.device))
+
+    def label_outcomes(self, region: "Region", target: Tensor, outcomes: Outcomes) -> tuple[Tensor, Outcomes]:
+        """Gives label numbers, and an outcome for each. By default every true label shares the outcome of its row."""
+        row, label = target.nonzero(as_tuple=True)
+        return label, Outcomes(outcomes.value[row], outcomes.weight[row])
+
+    def size(self, region: "Region") -> "Size":
+        """Measures each row's answer in `unit`."""
+        return region.quick_size()
+
+    def chance(self, rows: int, calibration_rows: int, alpha: float) -> Chance:
+        """Gives the range in which the share measured on `rows` rows lies by chance when the promise holds."""
+        return range_of_chance(rows, calibration_rows, alpha)

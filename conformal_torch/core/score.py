@@ -1,0 +1,101 @@
+"""The base class of scores, which say how strange a candidate output is."""
+
+from abc import ABC, abstractmethod
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+from conformal_torch.core.inputs import Array
+from conformal_torch.core.region import Region
+from conformal_torch.core.reuse import ArrayDigests, digest_arrays
+from conformal_torch.core.settings import Configured
+from conformal_torch.core.state import Storable
+
+Task = Literal["labels", "regression"]
+
+
+class Score(Configured, Storable, ABC):
+    """Says how strange a candidate output is, given a model's output. Lower is more plausible.
+
+    Any fixed score keeps the guarantee, provided that it learned nothing from the calibration rows.
+
+    A score of your own defines `score`, `region`, `is_fitted` and `_fit`, which `fit` calls. To be saved, it also has
+    a name, as in `class MyScore(ct.Score, kind="my_score")`, a `state()` that gives a dict of tensors and JSON values,
+    and a class method `from_state(state)`.
+    """
+
+    task: Task = "regression"
+    """Whether the outputs are a classifier's, `"labels"`, or a regressor's, `"regression"`."""
+
+    inputs: str = "logits"
+    """What a classifier's `preds` are: `"logits"` or `"probabilities"`."""
+
+    label_names: list[str] | None = None
+    """A classifier's labels, in the order of the columns."""
+
+    learns_from_preds: bool = True
+    """Whether `fit` needs the model's outputs. If so, it has to be fitted again whenever the weights change."""
+
+    needs_features: bool | None = None
+    """Whether every call needs `features`. With None, they are passed on where there are any."""
+
+    takes_train_target: bool = False
+    """Whether `_fit` also takes the training rows' labels, as `train_target`. Other scores ignore them."""
+
+    drop_missing: bool = False
+    """Whether a target may be missing (NaN). Such a row scores NaN, and fitting and calibration leave it out."""
+
+    _fit_count = 0
+    _fitted_rows: tuple[ArrayDigests, ...] = ()
+
+    @property
+    def penalises_pairs(self) -> bool:
+        """Whether `plots.penalty_matrix` has something to show of this score."""
+        return False
+
+    def fit(
+        self,
+        *,
+        target: Array,
+        preds: Array | None = None,
+        features: Array | None = None,
+        train_target: Array | None = None,
+    ) -> Self:
+        """Learns from rows that are not calibration rows, and returns self. After an error the old fit remains.
+
+        `train_target` holds the labels of other rows, such as the model's training rows, for a score that takes them.
+        """
+        more = {"train_target": train_target} if self.takes_train_target else {}
+        self._fit(target=target, preds=preds, features=features, **more)
+        # These let a predictor notice that its calibration is outdated, or that it gets the rows of the fit.
+        self._fit_count += 1
+        self._fitted_rows = (digest_arrays(preds if self.learns_from_preds else None, target),)
+        if more and train_target is not None:
+            self._fitted_rows += (digest_arrays(None, train_target),)
+        return self
+
+    @abstractmethod
+    def _fit(self, *, target: Array, preds: Array | None, features: Array | None) -> None:
+        """Replaces, and never changes in place, what was learned: regions made earlier still refer to it."""
+
+    @property
+    @abstractmethod
+    def is_fitted(self) -> bool:
+        """Whether `score` and `region` can be called."""
+
+    @abstractmethod
+    def score(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
+        """float64 `[B]`, on the device of `preds`."""
+
+    @abstractmethod
+    def region(self, preds: Array, threshold: float | Array, *, features: Array | None = None) -> Region:
+        """The region at a given threshold (one number, or `[B]`), without calibration."""
+
+    def lowest(self, preds: Array, *, features: Array | None = None) -> Tensor:
+        """float64 `[B]`: the score of each row's best output, so a threshold at which its region is not empty."""
+        return self.score(preds, preds, features=features)
+
+    def to(self, device: torch.device | str) -> Self:
+        """Keeps what was learned on `device`, to save a copy on each call, and returns self. Results do not change."""
+        return self

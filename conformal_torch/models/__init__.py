@@ -1,0 +1,1 @@
+"""Runs a model to get its outputs."""

@@ -1,7 +1,0 @@
-"""Reads tables as people save them: JSON Lines, CSV, TSV, Parquet and xlsx. Imports no torch."""
-
-from conformal_torch.tables.batch import Batch
-from conformal_torch.tables.errors import TableError
-from conformal_torch.tables.table import Table, open_table
-
-__all__ = ["Batch", "Table", "TableError", "open_table"]
