@@ -1,14 +1,23 @@
 """Conformal prediction for PyTorch: label sets and regression regions that hold the truth with a chosen probability."""
 
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+from conformal_torch import methods
+
 if TYPE_CHECKING:
+    from conformal_torch.core.columns import Column as Column
     from conformal_torch.core.errors import ConformalWarning as ConformalWarning
     from conformal_torch.core.errors import StaleCalibrationError as StaleCalibrationError
+    from conformal_torch.core.predictor import Predictor as Predictor
+    from conformal_torch.core.promise import Outcomes as Outcomes
+    from conformal_torch.core.promise import Promise as Promise
     from conformal_torch.core.region import Region as Region
+    from conformal_torch.core.region import Size as Size
     from conformal_torch.core.score import Score as Score
     from conformal_torch.core.storage import load as load
+    from conformal_torch.evaluation.measuring import evaluate as evaluate
+    from conformal_torch.evaluation.result import Evaluation as Evaluation
     from conformal_torch.labelsets.interaction import InteractionScore as InteractionScore
     from conformal_torch.labelsets.learned.score import LearnedInteractionScore as LearnedInteractionScore
     from conformal_torch.labelsets.members import Members as Members
@@ -27,39 +36,36 @@ if TYPE_CHECKING:
     from conformal_torch.rules.split_conformal import ConformalPredictor as ConformalPredictor
 
 # Names load on first use, so that `conformal-torch --help` need not wait for torch.
-_MODULE_OF = {
-    "BinaryRelevancePredictor": "rules.binary_relevance",
-    "Boxes": "regression.boxes",
-    "ConformalPredictor": "rules.split_conformal",
-    "ConformalWarning": "core.errors",
-    "CopulaScore": "regression.copula_score",
-    "CrossConformalPredictor": "rules.cross_conformal",
-    "EllipsoidScore": "regression.ellipsoid_score",
-    "Ellipsoids": "regression.ellipsoids",
-    "InteractionScore": "labelsets.interaction",
-    "LabelSets": "labelsets.sets",
-    "LearnedCovariance": "regression.learned_covariance",
-    "LearnedInteractionScore": "labelsets.learned.score",
-    "LocalCovariance": "regression.local_covariance",
-    "Members": "labelsets.members",
-    "PredictedCovariance": "regression.predicted_covariance",
-    "RecallPredictor": "rules.recall",
-    "Region": "core.region",
-    "Score": "core.score",
-    "StaleCalibrationError": "core.errors",
-    "UnguaranteedCopula": "regression.copula_comparison",
-    "load": "core.storage",
-}
+_PLACES = [
+    *(part.factory for method in (methods.SCORES | methods.RULES).values() for part in method.parts()),
+    "core.columns:Column",
+    "core.errors:ConformalWarning",
+    "core.errors:StaleCalibrationError",
+    "core.predictor:Predictor",
+    "core.promise:Outcomes",
+    "core.promise:Promise",
+    "core.region:Region",
+    "core.region:Size",
+    "core.score:Score",
+    "core.storage:load",
+    "evaluation.measuring:evaluate",
+    "evaluation.result:Evaluation",
+    "labelsets.members:Members",
+    "labelsets.sets:LabelSets",
+    "regression.boxes:Boxes",
+    "regression.copula_comparison:UnguaranteedCopula",
+    "regression.ellipsoids:Ellipsoids",
+    "rules.cross_conformal:CrossConformalPredictor",
+]
+_PLACE_OF = {str(place).partition(":")[2]: place for place in _PLACES}
 _SUBMODULES = ("callback", "metrics", "plots", "weights")
-__all__ = list(_MODULE_OF)
+__all__ = sorted(_PLACE_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return import_module(f"{__name__}.{name}")
-    if name not in _MODULE_OF:
+    if name not in (*_SUBMODULES, *_PLACE_OF):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    return resolve_name(f"{__name__}.{_PLACE_OF.get(name, name + ':')}")
 
 
 def __dir__() -> list[str]:

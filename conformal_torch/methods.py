@@ -1,110 +1,182 @@
-"""The methods that the command offers, by name."""
+"""The one registry of scores and rules. It imports no torch, so that `conformal-torch --help` is instant."""
 
-from argparse import Namespace
-from collections.abc import Callable
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
 from typing import Any
 
-import conformal_torch as ct
-from conformal_torch.cli.arguments import LABEL_SCORES, REGRESSION_SCORES
-from conformal_torch.core.predictor import Predictor
-from conformal_torch.evaluation.result import Rule
-from conformal_torch.io.layout import Layout
+
+@dataclass(frozen=True)
+class Flag:
+    """A setting that the command offers. The method's constructor checks its value."""
+
+    name: str
+    help: str
+    parse: Callable[[str], Any] | None = None
+    """Turns the text into the value. Without it, the flag is a switch."""
+    metavar: str | None = None
+    setting: str | None = None
+    """The constructor's argument, if it is not `name`."""
+    needs_train: bool = False
+    """Whether the setting must be 0 where there are no training labels."""
+
+    @property
+    def option(self) -> str:
+        """The flag as it is typed."""
+        return f"--{self.name.replace('_', '-')}"
 
 
 @dataclass(frozen=True)
 class Method:
-    """`build` takes the layout, and those of `options` that were given, by name."""
+    """How to make a score, a rule, or a part of a score."""
 
-    build: Callable[..., Any]
-    options: tuple[str, ...] = ()
-    needs_features: bool = False
+    factory: str | type
+    """The class, or its place in this package as `module:Class`."""
+    task: str | None = None
+    """`"labels"` or `"regression"`, or None for a method that serves both."""
+    flags: tuple[Flag, ...] = ()
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """Arguments that belong to the method's name. A `Method` among them is made too."""
+
+    @property
+    def cls(self) -> Any:
+        """The class itself, which is imported now."""
+        return resolve_name(f"conformal_torch.{self.factory}") if isinstance(self.factory, str) else self.factory
+
+    def parts(self) -> Iterator["Method"]:
+        """Yields this method, and those that it is made of."""
+        yield self
+        for value in self.fixed.values():
+            yield from value.parts() if isinstance(value, Method) else ()
+
+    def all_flags(self) -> list[Flag]:
+        """Lists the flags of this method and of its parts."""
+        return [flag for part in self.parts() for flag in part.flags]
+
+    def takes(self, argument: str) -> bool:
+        """Says whether the constructor has this argument."""
+        return argument in inspect.signature(self.cls).parameters
+
+    def make(self, given: Mapping[str, Any], **known: Any) -> Any:
+        """Makes the object from the flags that were `given`, and from those `known` arguments that it takes."""
+        fixed = {name: value.make(given) if isinstance(value, Method) else value for name, value in self.fixed.items()}
+        chosen = {flag.setting or flag.name: given[flag.name] for flag in self.flags if flag.name in given}
+        return self.cls(**fixed, **chosen, **{name: value for name, value in known.items() if self.takes(name)})
+
+    def flags_of(self, made: Any) -> dict[str, Any] | None:
+        """Gives the flags with which `make` would give the settings of `made`, or None if it is another method."""
+        if type(made) is not self.cls:
+            return None
+        changed, given = made.changed_settings(), {}
+        for name, value in self.fixed.items():
+            if isinstance(value, Method) and (of_part := value.flags_of(made.settings[name])) is not None:
+                given |= of_part
+            elif value != made.settings[name]:
+                return None
+        return given | {
+            flag.name: changed[name] for flag in self.flags if (name := flag.setting or flag.name) in changed
+        }
 
 
-def _labels(layout: Layout) -> dict[str, Any]:
-    return {"inputs": layout.kind, "label_names": layout.names}
+def word_or_number(text: str) -> str | float:
+    """Reads a flag that takes a word, such as `auto`, or a number."""
+    return text if text.isalpha() else int(text) if text.isdecimal() else float(text)
 
 
-def _local_ellipsoid(_: Layout, density: bool = False, **options: Any) -> Any:
-    return ct.EllipsoidScore(ct.LocalCovariance(**options), density)
+_PHI = Flag("phi", "log (default) or a power of the error", word_or_number)
+_WEIGHT = Flag("weight", "the penalty for labels never seen together (default: 2)", float, needs_train=True)
+_DENSITY = Flag("density", "aim for the smallest mean volume")
+_NEIGHBORS = Flag("neighbors", "a count, a share or auto", word_or_number, "K")
+_LOCAL_WEIGHT = Flag("local_weight", "the neighbours' share of the covariance", float, "SHARE")
+_FORMS = "what --features holds: covariance (default), scale_tril, std, variance or log_variance"
+_FORM = Flag("covariance_form", _FORMS, str, "FORM", setting="form")
 
 
-def _predicted_ellipsoid(_: Layout, density: bool = False, covariance_form: str = "covariance") -> Any:
-    return ct.EllipsoidScore(ct.PredictedCovariance(covariance_form), density)
+def _ellipsoid(covariance: str, *flags: Flag) -> Method:
+    part = Method(f"regression.{covariance}", flags=flags)
+    return Method("regression.ellipsoid_score:EllipsoidScore", "regression", (_DENSITY,), {"covariance": part})
 
 
-_METHODS = {
-    "interaction": Method(lambda layout, **given: ct.InteractionScore(**given, **_labels(layout)), ("phi", "weight")),
-    "learned": Method(lambda layout: ct.LearnedInteractionScore(**_labels(layout))),
-    "recall": Method(lambda layout: ct.RecallPredictor(**_labels(layout))),
-    "binary-relevance": Method(lambda layout: ct.BinaryRelevancePredictor(**_labels(layout))),
-    "ellipsoid": Method(lambda _, **given: ct.EllipsoidScore(**given), ("density",)),
-    "local-ellipsoid": Method(_local_ellipsoid, ("density", "neighbors", "local_weight"), needs_features=True),
-    "learned-ellipsoid": Method(
-        lambda _, **given: ct.EllipsoidScore(ct.LearnedCovariance(), **given), ("density",), needs_features=True
-    ),
-    "predicted-ellipsoid": Method(_predicted_ellipsoid, ("density", "covariance_form"), needs_features=True),
-    "box": Method(lambda _: ct.CopulaScore()),
-    "normalized-box": Method(lambda _: ct.CopulaScore(normalized=True), needs_features=True),
+SCORES = {
+    "interaction": Method("labelsets.interaction:InteractionScore", "labels", (_PHI, _WEIGHT)),
+    "learned": Method("labelsets.learned.score:LearnedInteractionScore", "labels"),
+    "ellipsoid": _ellipsoid("covariance:GlobalCovariance"),
+    "local-ellipsoid": _ellipsoid("local_covariance:LocalCovariance", _NEIGHBORS, _LOCAL_WEIGHT),
+    "learned-ellipsoid": _ellipsoid("learned_covariance:LearnedCovariance"),
+    "predicted-ellipsoid": _ellipsoid("predicted_covariance:PredictedCovariance", _FORM),
+    "box": Method("regression.copula_score:CopulaScore", "regression", fixed={"normalized": False}),
+    "normalized-box": Method("regression.copula_score:CopulaScore", "regression", fixed={"normalized": True}),
 }
-_OPTIONS = sorted({option for method in _METHODS.values() for option in method.options})
+"""The names that `--score` takes. The first one of each task is its default."""
+
+RULES = {
+    "sets": Method("rules.split_conformal:ConformalPredictor"),
+    "recall": Method("rules.recall:RecallPredictor", "labels"),
+    "binary-relevance": Method("rules.binary_relevance:BinaryRelevancePredictor", "labels"),
+}
+"""The names that `--rule` takes. The first one is the default."""
 
 
-def choose(arguments: Namespace, layout: Layout) -> tuple[str, Method]:
-    """The method that the flags name, or the default for this kind of output."""
-    scores = REGRESSION_SCORES if layout.is_regression else LABEL_SCORES
-    if arguments.score not in (None, *scores):
-        raise ValueError(f"--score {arguments.score} does not apply to {layout.kind}: choose from {', '.join(scores)}")
-    if layout.is_regression and arguments.rule is not None:
-        raise ValueError("--rule is for labels, but these outputs are regression predictions")
-    if arguments.rule not in (None, "sets") and arguments.score is not None:
-        raise ValueError(f"--rule {arguments.rule} judges each label on its own, and takes no --score")
-    name = (arguments.score or scores[0]) if arguments.rule in (None, "sets") else arguments.rule
-    method = _METHODS[name]
-    for option in _OPTIONS:
-        if getattr(arguments, option) is not None and option not in method.options:
-            takers = " or ".join(other for other, each in _METHODS.items() if option in each.options)
-            raise ValueError(f"--{option.replace('_', '-')} does not apply to {name}: it needs --score {takers}")
-    if method.needs_features and layout.feature_columns is None:
-        raise ValueError(f"--score {name} adapts to each row's features: name their columns with --features")
-    if arguments.features is not None and not method.needs_features:
-        raise ValueError(f"{name} does not use --features: for regression, --score learned-ellipsoid does")
-    return name, method
+def names_for(task: str, methods: Mapping[str, Method]) -> list[str]:
+    """Lists those of `methods` that serve `task`."""
+    return [name for name, method in methods.items() if method.task in (None, task)]
 
 
-def build(method: Method, arguments: Namespace, layout: Layout) -> Predictor:
-    """Neither fitted nor calibrated."""
-    given = {option: value for option in method.options if (value := getattr(arguments, option)) is not None}
-    built = method.build(layout, **given)
-    return built if isinstance(built, Predictor) else ct.ConformalPredictor(built)
+def flag_takers() -> dict[Flag, list[str]]:
+    """Gives every method's flags, each with the names of the methods that take it."""
+    takers: dict[Flag, list[str]] = {}
+    for name, method in (SCORES | RULES).items():
+        for flag in method.all_flags():
+            takers.setdefault(flag, []).append(name)
+    return takers
 
 
-def describe(predictor: Predictor) -> str:
-    """By the names of its classes, which the manual explains."""
-    if not isinstance(predictor, ct.ConformalPredictor):
-        return type(predictor).__name__
-    score = predictor.score
-    covariance = type(getattr(score, "covariance", None)).__name__
-    details = [covariance] if covariance in ct.__all__ else []
-    details += [f"{option}=True" for option in ("density", "normalized") if getattr(score, option, False)]
-    return type(score).__name__ + (f"({', '.join(details)})" if details else "")
+def choose(given: Mapping[str, Any], task: str, kind: str) -> dict[str, Method]:
+    """Gives the rule that the `given` flags name and, last, its score if it takes one. `kind` names the outputs."""
+    chosen = {}
+    for flag, methods in (("rule", RULES), ("score", SCORES)):
+        names = names_for(task, methods)
+        if (name := given.get(flag, names[0])) not in names:
+            raise ValueError(f"--{flag} {name} does not apply to {kind}: choose from {', '.join(names)}")
+        chosen[name] = methods[name]
+    (rule_name, rule), (score_name, _) = chosen.items()
+    if not rule.takes("score"):
+        if "score" in given:
+            raise ValueError(f"--rule {rule_name} judges each label on its own, and takes no --score")
+        del chosen[score_name]
+    for each, takers in flag_takers().items():
+        if each.name in given and not set(takers) & set(chosen):
+            needs = f"--{'score' if takers[0] in SCORES else 'rule'} {' or '.join(takers)}"
+            raise ValueError(f"{each.option} does not apply to {list(chosen)[-1]}: it needs {needs}")
+    return chosen
 
 
-def flags_of(predictor: Predictor) -> list[str]:
-    """What a text model's calibration must be given again to keep its kind of guarantee and its small sets."""
-    rule = rule_of(predictor)
-    flags: list[str] = ["--rule", rule] if rule in ("recall", "binary-relevance") else []
-    if isinstance(predictor.score, ct.LearnedInteractionScore):
-        flags += ["--score", "learned"]
+def build(chosen: Mapping[str, Method], given: Mapping[str, Any], **known: Any) -> Any:
+    """Makes the predictor of what `choose` gave. It is neither fitted nor calibrated."""
+    rule, *scores = chosen.values()
+    return rule.make(given, **({"score": scores[0].make(given, **known)} if scores else known))
+
+
+def flags_of(predictor: Any) -> dict[str, Any]:
+    """Gives the flags that would make `predictor` again. A method that is not registered has none."""
+    given: dict[str, Any] = {}
+    for flag, methods, made in (("rule", RULES, predictor), ("score", SCORES, predictor.score)):
+        for name, method in methods.items():
+            if (found := method.flags_of(made)) is not None:
+                given |= {flag: name, **found}
+    return given
+
+
+def command_flags(predictor: Any) -> list[str]:
+    """Words the flags that `calibrate` needs to keep a calibration's guarantee and its small regions."""
+    task, words = predictor.score.task, []
+    defaults = {"rule": names_for(task, RULES)[0], "score": names_for(task, SCORES)[0]}
+    defaults |= {flag.name: 0 for flag in flag_takers() if flag.needs_train}
+    given = flags_of(predictor)
     if predictor.group_sizes:
-        flags += ["--group-column", predictor.metadata.get("group_column", "group")]
-    return flags
-
-
-def rule_of(predictor: Predictor) -> Rule:
-    """What a row's answer looks like."""
-    if isinstance(predictor, ct.RecallPredictor):
-        return "recall"
-    if isinstance(predictor, ct.BinaryRelevancePredictor):
-        return "binary-relevance"
-    return "sets" if hasattr(predictor.score, "inputs") else "regression"
+        given["group_column"] = predictor.usage.group_column or "group"
+    for name, value in given.items():
+        if value != defaults.get(name):
+            words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return words

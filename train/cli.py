@@ -11,7 +11,6 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from conformal_torch.core.console import plain_warnings, printable, say
 from conformal_torch.core.level import exact_alpha
 from conformal_torch.core.score import Score
-from conformal_torch.labelsets.score import LabelScore
 from train.data import SplitData
 from train.finish import finish, summary
 from train.model import Model
@@ -49,7 +48,7 @@ class TrainingCLI(LightningCLI):
         exact_alpha(self.config["fit.conformal.alpha"])
         score = self.config_init["fit.conformal.score"]
         tasks = {type(part).__name__: part.task for part in (self.model, self.datamodule)}
-        tasks[type(score).__name__] = "multi-label" if isinstance(score, LabelScore) else "regression"
+        tasks[type(score).__name__] = "multi-label" if score.task == "labels" else "regression"
         if len(set(tasks.values())) > 1:
             listed = ", ".join(f"{name} is for {task}" for name, task in tasks.items())
             raise ValueError(f"the model, the data and the score must be for one task, but {listed}")

@@ -9,6 +9,7 @@ from pytorch_lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from conformal_torch.core.usage import Usage
 from train.splits import Splits
 
 Outputs = dict[str, Tensor]
@@ -42,9 +43,9 @@ class SplitData(LightningDataModule, ABC):
     def export(self, folder: Path, outputs: dict[str, Outputs]) -> None:
         """Writes the splits into `folder`, as files that the command reads."""
 
-    def metadata(self) -> dict[str, Any]:
-        """Saved with the calibration, so that the command finds the columns without flags."""
-        return {"group_column": self.group_column} if self.group_column else {}
+    def usage(self) -> Usage:
+        """Gives what is saved with the calibration, so that the command finds the columns without flags."""
+        return Usage(group_column=self.group_column or None)
 
     def groups_of(self, split: str) -> list[str] | None:
         return None if self.groups is None else [self.groups[row] for row in self.rows[split].tolist()]

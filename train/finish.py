@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from pytorch_lightning import Trainer
 
-from conformal_torch import ConformalPredictor, Score
+from conformal_torch import ConformalPredictor, Score, evaluate
 from conformal_torch.core.atomic import replacing
+from conformal_torch.core.rows import Rows
+from conformal_torch.fitting import fit_score
 from conformal_torch.io.calibration_file import FILE_NAME
-from conformal_torch.labelsets.score import LabelScore
-from conformal_torch.metrics.statistics import median
 from conformal_torch.weights import record_weights
 from train.data import Outputs, SplitData
 from train.model import Model
@@ -38,9 +38,13 @@ def finish(trainer: Trainer, model: Model, data: SplitData, score: Score, alpha:
     # Exported first, so that a score which fails to fit does not cost the training.
     _export(model.cpu(), folder / "model")
     data.export(folder / "splits", outputs)
-    _fit(score, data, outputs["validation"])
+    if score.task == "labels":
+        score.label_names = data.target_names
+    fitting = Rows(keys=data.rows["validation"], **outputs["validation"])  # type: ignore[arg-type]
+    fit_score(score, fitting, data.target[data.rows["train"]])
     predictor = ConformalPredictor(score).calibrate(**outputs["calibration"], groups=data.groups_of("calibration"))
-    predictor.metadata.update(data.metadata(), alpha=alpha)
+    predictor.remember(data.usage())
+    predictor.alpha = alpha
     record_weights(predictor, model).save(folder / "model" / FILE_NAME)
 
     test = outputs["test"]
@@ -48,7 +52,7 @@ def finish(trainer: Trainer, model: Model, data: SplitData, score: Score, alpha:
         "rows": {split: len(rows) for split, rows in data.rows.items()},
         "alpha": alpha,
         **model.quality(test["preds"], test["target"]),
-        **_test(predictor, test, data.groups_of("test"), alpha),
+        **_test(predictor, test, data.groups_of("test")),
     }
     with replacing(folder / "results.json") as temporary:
         temporary.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
@@ -90,30 +94,12 @@ def _export(model: Model, folder: Path) -> None:
             file.replace(folder / file.name)
 
 
-def _fit(score: Score, data: SplitData, validation: Outputs) -> None:
-    """On the validation rows where outputs matter: a model errs less on its training rows than it ever will again."""
-    if isinstance(score, LabelScore):
-        score.label_names = data.target_names
-    train_target = data.target[data.rows["train"]]
-    if score.learns_from_preds:
-        more = {"train_target": train_target} if score.takes_train_target else {}
-        score.fit(**validation, **more)
-    else:
-        score.fit(target=train_target)
-
-
-def _test(predictor: ConformalPredictor, test: Outputs, groups: list[str] | None, alpha: float) -> dict[str, Any]:
-    region = predictor.predict(test["preds"], alpha=alpha, features=test.get("features"), groups=groups)
-    covered, size = region.contains(test["target"]).double(), region.quick_size()
-    sizes = size.log_size.exp()
-    results: dict[str, Any] = {"coverage": float(covered.mean())}
-    for name, value in (("median_size", median(sizes)), ("mean_size", sizes.mean())):
-        results[name] = float(value) if value.isfinite() else None  # JSON has no infinity.
-    if not size.exact.all():
-        results["share_of_sizes_estimated"] = float((~size.exact).double().mean())
+def _test(predictor: ConformalPredictor, test: Outputs, groups: list[str] | None) -> dict[str, Any]:
+    result = evaluate(predictor, test["preds"], test["target"], features=test.get("features"), groups=groups)
+    size = result.to_dict()["size"]
+    results = {"coverage": result.coverage, "median_size": size["median"], "mean_size": size["mean"]}
+    if size["estimated"]:
+        results["share_of_sizes_estimated"] = size["estimated"]
     if groups is not None:
-        by_group: dict[str, list[float]] = {}
-        for group, hit in zip(groups, covered.tolist(), strict=True):
-            by_group.setdefault(group, []).append(hit)
-        results["groups"] = {group: sum(hits) / len(hits) for group, hits in sorted(by_group.items())}
+        results["groups"] = dict(sorted((group.name, group.coverage) for group in result.by_group))
     return results

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
+
+from conformal_torch import splitting
 
 
 @dataclass
@@ -35,10 +36,9 @@ class Splits:
             )
         if self.max_train_rows is not None and self.max_train_rows < 1:
             raise ValueError(f"splits.max_train_rows must be at least 1, got {self.max_train_rows}")
-        shuffled = torch.randperm(rows, generator=torch.Generator().manual_seed(self.seed))
-        test, calibration, validation, train = shuffled.split([*counts.values(), rows - held_out])
-        train = train[: self.max_train_rows]
-        return {"train": train, "validation": validation, "calibration": calibration, "test": test}
+        parts = splitting.deal(rows, {**counts, "train": rows - held_out}, self.seed)
+        parts["train"] = parts["train"][: self.max_train_rows]
+        return dict(reversed(parts.items()))
 
 
 def _count(name: str, size: float, rows: int) -> int:

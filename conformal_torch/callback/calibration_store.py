@@ -18,8 +18,8 @@ _RECALIBRATE = (
 )
 
 
-class Keeper:
-    """Calibrations stay out of the module tree, where they would be cast, averaged and overwritten from rank 0."""
+class CalibrationStore:
+    """The callback's calibrations. In the module tree they would be cast, averaged and overwritten from rank 0."""
 
     def __init__(self, rule: Predictor, path: Path | None) -> None:
         self._rule, self.path = rule, path

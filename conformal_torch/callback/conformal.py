@@ -8,19 +8,21 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 
 from conformal_torch.callback.base import Callback
-from conformal_torch.callback.calibration_store import Keeper
-from conformal_torch.callback.evaluation import Evaluation
+from conformal_torch.callback.calibration_store import CalibrationStore
+from conformal_torch.callback.evaluation import logged_values
 from conformal_torch.callback.fitting import Fit, Fitter
+from conformal_torch.callback.lightning_internals import include_empty_ranks, starts_processes
 from conformal_torch.callback.passes import HeldOutPass, ValidationPass
-from conformal_torch.callback.ranks import Ranks, include_empty_ranks, shards_weights
+from conformal_torch.callback.ranks import Ranks, shards_weights
 from conformal_torch.callback.roles import Roles, resolve_roles, same_rows
 from conformal_torch.callback.settings import Settings, checked_alphas, checked_rule
-from conformal_torch.callback.spawned_state import Handover
+from conformal_torch.callback.spawned_state import SpawnedState
 from conformal_torch.callback.step_outputs import read_step
 from conformal_torch.core.errors import warn
 from conformal_torch.core.inputs import as_tensor
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.score import Score
+from conformal_torch.evaluation.result import Evaluation
 
 
 class ConformalCallback(Callback):
@@ -88,8 +90,8 @@ class ConformalCallback(Callback):
         self.allow_stale = allow_stale
         self._name, self._plots = name, plots
         self._fitter = Fitter(rule.score, fit_loader)
-        self._keeper = Keeper(rule, None if path is None else Path(path).expanduser())
-        self._handover = Handover()
+        self._store = CalibrationStore(rule, None if path is None else Path(path).expanduser())
+        self._spawned = SpawnedState()
         self._changed_loops: list[tuple[Any, type]] = []
         self._validation: ValidationPass | None = None
         self._test: HeldOutPass | None = None
@@ -99,7 +101,7 @@ class ConformalCallback(Callback):
     def predictor(self) -> Predictor:
         """The latest calibration, with the fingerprint of its weights. Before the first, `n_calibration` is 0."""
         self._collect()
-        return self._settings.rule if self._keeper.current is None else self._keeper.current
+        return self._settings.rule if self._store.current is None else self._store.current
 
     def recalibrate(
         self,
@@ -135,16 +137,16 @@ class ConformalCallback(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         self._collect()
-        return self._keeper.state()
+        return self._store.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._collect()
-        self._keeper.load_state(state_dict)
+        self._store.load_state(state_dict)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._collect()
         siblings = _all_in(trainer)
-        paths = [each._keeper.path.resolve() for each in siblings if each._keeper.path is not None]
+        paths = [each._store.path.resolve() for each in siblings if each._store.path is not None]
         if len(set(paths)) < len(paths):
             raise ValueError("two ConformalCallbacks have the same path, and would overwrite each other's calibration")
         if self._name is None:
@@ -159,9 +161,8 @@ class ConformalCallback(Callback):
         for loop, old_class in self._changed_loops:
             loop.__class__ = old_class
         self._changed_loops = []
-        spawned_or_forked = hasattr(trainer.strategy.launcher, "_start_method")
-        if spawned_or_forked and trainer.local_rank == 0:
-            self._handover.write({"name": self._name, "calibrations": self._keeper.whole_state()})
+        if starts_processes(trainer) and trainer.local_rank == 0:
+            self._spawned.write({"name": self._name, "calibrations": self._store.whole_state()})
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._validation = self._test = self._predicting = None
@@ -172,11 +173,11 @@ class ConformalCallback(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero and not shards_weights(trainer):
-            self._keeper.warn_if_outdated(pl_module)
+            self._store.warn_if_outdated(pl_module)
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            earlier = Fit.of(self._keeper.current, self._settings.rule)
+            earlier = Fit.of(self._store.current, self._settings.rule)
             self._validation = ValidationPass(trainer, self._settings, self._roles(trainer), self._fitter, earlier)
 
     def on_validation_batch_end(
@@ -197,7 +198,7 @@ class ConformalCallback(Callback):
         _start_passes(trainer)
         finished, self._validation = self._validation, None
         if finished is not None and (result := finished.finish()) is not None:
-            self._keeper.keep(result[0], finished.ranks, write=not getattr(trainer, "fast_dev_run", False))
+            self._store.keep(result[0], finished.ranks, write=not getattr(trainer, "fast_dev_run", False))
             self._report(trainer, result[1])
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -254,13 +255,13 @@ class ConformalCallback(Callback):
         )
 
     def _choose(self, pl_module: LightningModule, ranks: Ranks) -> Predictor:
-        return self._keeper.choose(pl_module, ranks, allow_stale=self.allow_stale)
+        return self._store.choose(pl_module, ranks, allow_stale=self.allow_stale)
 
     def _report(self, trainer: Trainer, evaluations: list[Evaluation], ending: str = "") -> None:
         values = {
             f"{self._name}/{key}{suffix}{ending}": value
             for evaluation in evaluations
-            for key, value in evaluation.logged().items()
+            for key, value in logged_values(evaluation, self.predictor).items()
             for suffix in self._settings.suffixes(evaluation.alpha)
         }
         # All ranks hold the same values. Their maximum is exactly that; their mean need not be.
@@ -272,9 +273,9 @@ class ConformalCallback(Callback):
             log_figures(trainer, evaluations[0], lambda plot: f"{prefix}{plot}{ending}")
 
     def _collect(self) -> None:
-        if (handed := self._handover.news()) is not None:
+        if (handed := self._spawned.news()) is not None:
             self._name = handed["name"]
-            self._keeper.load_whole_state(handed["calibrations"])
+            self._store.load_whole_state(handed["calibrations"])
 
 
 def _all_in(trainer: Trainer) -> list[ConformalCallback]:

@@ -1,22 +1,24 @@
-"""Coverage and size at each level, the same on every rank."""
+"""Feeds a pass's rows to the evaluation, which is then the same on every rank, and names what is logged of it."""
 
 import copy
+import math
 import warnings
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from conformal_torch.callback.ranks import Ranks
 from conformal_torch.callback.scored_rows import Scored
 from conformal_torch.callback.settings import Settings
-from conformal_torch.callback.step_outputs import Columns, Rows, drawn
 from conformal_torch.core.errors import ConformalWarning
 from conformal_torch.core.predictor import Predictor
-from conformal_torch.metrics.statistics import log_size_statistics, mean_by_bin, median
+from conformal_torch.core.promise import Outcomes
+from conformal_torch.core.rows import RowFields, Rows
+from conformal_torch.evaluation.result import Evaluation
+from conformal_torch.evaluation.tally import Tally
+from conformal_torch.splitting import drawn
 
 _HALF_SEED = 3
 # Logging inf would make EarlyStopping end the training at once, and Lightning logs in float32.
@@ -24,81 +26,66 @@ _LARGEST_LOGGED = 1e30
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sizes(Columns):
-    """Of the sampled rows' regions."""
-
+class _RegionSizes(RowFields):
     log_size: Tensor
     exact: Tensor
+    threshold: Tensor
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """One loader at one level."""
-
-    alpha: float
-    predictor: Predictor
-    judge: Predictor
-    """Whose threshold `rows` were held against: `predictor`, or one calibrated on the other half of its rows."""
-    rows: Scored
-    covered: Tensor
-    sizes: Sizes | None
-
-    def logged(self) -> dict[str, float]:
-        """The values to log, all finite."""
-        values: dict[str, Any] = {
-            "threshold": self.predictor.threshold(self.alpha),
-            "coverage": self.covered.mean(),
-            "calibration_rows": self.predictor.n_calibration,
-        }
-        if self.rows.groups is not None:
-            number_of: dict[str, int] = {}
-            group_of_row = torch.tensor([number_of.setdefault(group, len(number_of)) for group in self.rows.groups])
-            values["worst_group_coverage"] = mean_by_bin(self.covered, group_of_row, len(number_of)).min()
-        if self.sizes is not None:
-            logs = log_size_statistics(self.sizes.log_size)
-            values |= {
-                "log_size": logs["mean"],
-                "median_size": median(self.sizes.log_size.exp()),
-                "empty": logs["empty"],
-                "cut_short": (~self.sizes.exact).double().mean(),
-                "size_rows": len(self.sizes),
-            }
-        return {key: float(np.clip(float(value), -_LARGEST_LOGGED, _LARGEST_LOGGED)) for key, value in values.items()}
+def logged_values(result: Evaluation, predictor: Predictor) -> dict[str, float]:
+    """Gives the finite values to log. `result` may be that of a predictor with half the rows of `predictor`."""
+    values = {
+        "threshold": predictor.threshold(result.alpha),
+        "coverage": result.coverage,
+        "calibration_rows": predictor.n_calibration,
+        "worst_group_coverage": min((group.coverage for group in result.by_group), default=math.nan),
+        "log_size": result.size.mean_log,
+        "median_size": result.size.median,
+        "empty": result.size.empty,
+        "cut_short": result.size.estimated,
+        "size_rows": float(result.sizes.rows.sum()) or math.nan,
+    }
+    measured = {key: float(value) for key, value in values.items() if not math.isnan(value)}
+    return {key: max(-_LARGEST_LOGGED, min(value, _LARGEST_LOGGED)) for key, value in measured.items()}
 
 
 def with_targets(rows: Scored, predictor: Predictor) -> Scored:
-    """Without the rows whose target is missing, where the score allows such rows."""
+    """Leaves out the rows whose target is missing, where the score allows such rows."""
     return rows.take(~rows.scores.isnan()) if predictor.score.drop_missing else rows
 
 
 def halves(predictor: Predictor, rows: Scored) -> tuple[Predictor, Scored]:
-    """A predictor calibrated on a random half of `rows`, and the other half. On its own rows, coverage says nothing."""
+    """Calibrates a copy on a random half of `rows`, and gives it with the other half, on which coverage tells."""
     calibrating = drawn(rows.keys, rows.keys, len(rows) // 2, _HALF_SEED)
     half = rows.take(calibrating)
     return copy.copy(predictor).calibrate_scores(half.scores, groups=half.groups), rows.take(~calibrating)
 
 
-def evaluate(
-    predictor: Predictor, judge: Predictor, rows: Scored, sample: Rows | None, settings: Settings, ranks: Ranks
+def evaluate_levels(
+    predictor: Predictor, tested: Predictor, rows: Scored, sample: Rows | None, settings: Settings, ranks: Ranks
 ) -> list[Evaluation]:
-    """One evaluation a level. Each rank measures the regions of its own `sample`, so only sizes are gathered."""
-    evaluations = []
+    """Holds `rows` against `tested` at each level. Each rank measures `predictor`'s regions of its own `sample`."""
+    results = []
+    p_values = tested.p_value_of_scores(rows.scores, groups=rows.groups) if tested.covers_by_p_value else None
     for alpha in settings.alphas:
+        tally = Tally()
         with warnings.catch_warnings():
-            if judge is not predictor:  # A half with too few rows says nothing about the real calibration.
+            if tested is not predictor:  # A half with too few rows says nothing about the real calibration.
                 warnings.simplefilter("ignore", ConformalWarning)
-            if rows.floors is None:
-                covered = judge.covered(rows.scores, alpha=alpha, groups=rows.groups)
-            else:
-                covered = judge.covered_non_empty(rows.scores, rows.floors, alpha, rows.groups)
-        parts = ranks.gather(partial(_sizes, predictor, sample, alpha, settings))
-        sizes = Sizes.join(parts).distinct() if parts else None
-        evaluations.append(Evaluation(alpha, predictor, judge, rows, covered, sizes))
-    return evaluations
+            outcomes = tested.outcomes(rows.scores, alpha=alpha, groups=rows.groups, lowest=rows.lowest)
+        tally.update(outcomes, rows.groups, p_values)
+        if parts := ranks.gather(partial(_sizes, predictor, sample, alpha, settings)):
+            sizes = _RegionSizes.join(parts).distinct()
+            tally.update_sizes(sizes.log_size, sizes.exact, sizes.threshold, Outcomes(*torch.zeros(2, len(sizes))))
+        results.append(tally.result(tested, alpha, predictor.output_names or []))
+    return results
 
 
-def _sizes(predictor: Predictor, sample: Rows | None, alpha: float, settings: Settings) -> Sizes | None:
+def _sizes(predictor: Predictor, sample: Rows | None, alpha: float, settings: Settings) -> _RegionSizes | None:
     if sample is None:
         return None
-    size = settings.region(predictor, sample.preds, sample.features, sample.groups, alpha).quick_size()
-    return Sizes(keys=sample.keys, log_size=size.log_size.cpu(), exact=size.exact.cpu())
+    region = settings.region(predictor, sample.preds, sample.features, sample.groups, alpha)
+    size = region.promise.size(region)
+    return _RegionSizes(
+        keys=sample.keys, log_size=size.log_size.cpu(), exact=size.exact.cpu(), threshold=region.threshold.cpu()
+    )

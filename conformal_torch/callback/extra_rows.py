@@ -8,15 +8,16 @@ from typing import Any, TypeVar
 
 import torch
 from pytorch_lightning import Trainer
-from pytorch_lightning.utilities import CombinedLoader
 from pytorch_lightning.utilities.seed import isolate_rng
 from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
 from conformal_torch.callback.isolation import generators_restored, undisturbed
+from conformal_torch.callback.lightning_internals import prepared_batch, shards_loaders, training_loader
 from conformal_torch.callback.loader_copies import UnreadableError, own_batches
 from conformal_torch.callback.ranks import Ranks, shards_weights
-from conformal_torch.callback.step_outputs import Rows, read_step
+from conformal_torch.callback.step_outputs import read_step
+from conformal_torch.core.rows import Rows
 
 T = TypeVar("T")
 
@@ -84,7 +85,9 @@ class ExtraRows:
         def guarded() -> T | None:
             try:
                 with isolate_rng(), undisturbed(self.trainer.lightning_module):
-                    loader = self._training_loader() if self.loader is None else self.loader
+                    loader = training_loader(self.trainer) if self.loader is None else self.loader
+                    if loader is None:
+                        raise UnreadableError("there is none")
                     with generators_restored(loader, self.trainer.lightning_module):
                         return read(loader)
             except UnreadableError:
@@ -117,9 +120,7 @@ class ExtraRows:
             return torch.arange(numbered, numbered + count) * self.ranks.count + self.ranks.rank
 
         for batch_idx, (batch, counted) in enumerate(self._batches(loader, whole=whole)):
-            batch = trainer.precision_plugin.convert_input(batch)
-            batch = module._on_before_batch_transfer(batch, dataloader_idx=self.dataloader_idx or 0)
-            batch = trainer.strategy.batch_to_device(batch, dataloader_idx=self.dataloader_idx or 0)
+            batch = prepared_batch(trainer, batch, self.dataloader_idx or 0)
             with trainer.precision_plugin.val_step_context():
                 outputs = module.validation_step(batch, *([batch_idx] if takes_batch_idx else []), *loader_idx)
             rows = read_step(outputs, "validation_step", positions)
@@ -127,18 +128,8 @@ class ExtraRows:
             yield rows.take(torch.arange(len(rows))[counted])
 
     def _batches(self, loader: Any, *, whole: bool) -> Iterator[tuple[Any, slice]]:
-        # Where Lightning shards loaders, it too takes them to be the same on all ranks.
-        same = self.trainer._accelerator_connector.use_distributed_sampler
+        same = shards_loaders(self.trainer)
         return own_batches(loader, self.ranks, same_on_all_ranks=same, max_rows=self.max_rows, whole=whole)
-
-    def _training_loader(self) -> Any:
-        loaders, source = self.trainer.train_dataloader, self.trainer.fit_loop._data_source
-        if loaders is None:
-            if source.instance is None or not source.is_defined():
-                raise UnreadableError("there is none")
-            loaders = source.dataloader()
-        flat = (loaders if hasattr(loaders, "flattened") else CombinedLoader(loaders)).flattened
-        return flat[0] if len(flat) == 1 else loaders
 
 
 def _leaves(batch: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Tensor]]:

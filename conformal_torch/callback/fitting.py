@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from pytorch_lightning.utilities.seed import isolate_rng
@@ -11,17 +11,16 @@ from torch import Tensor
 
 from conformal_torch.callback.extra_rows import ExtraRows, TargetPlace
 from conformal_torch.callback.loader_copies import UnreadableError
-from conformal_torch.callback.packing import SETTINGS_KEY, pack, settings_differ, settings_digest, unpack
+from conformal_torch.callback.packing import pack, settings_differ, settings_digest, unpack
 from conformal_torch.callback.ranks import Ranks
 from conformal_torch.callback.roles import TRAINING_LOADER, LoaderName
-from conformal_torch.callback.step_outputs import Rows
 from conformal_torch.core.errors import warn
 from conformal_torch.core.predictor import Predictor
+from conformal_torch.core.rows import Rows
 from conformal_torch.core.score import Score
-from conformal_torch.labelsets.score import LabelScore
+from conformal_torch.core.usage import FitSource, Usage
+from conformal_torch.fitting import fit_score
 
-Source = Literal["given", "training loader", "fit loader", "half"]
-_SOURCE_KEY = "score_fitted_on"
 _ALTERNATIVES = "name a validation loader as fit_loader, or pass a score that is already fitted"
 
 
@@ -30,20 +29,20 @@ class Fit:
     """A fitted score and where it learned, which decides whether a later pass may use it again."""
 
     score: Score
-    source: Source
+    source: FitSource
 
     @staticmethod
     def of(predictor: Predictor | None, rule: Predictor) -> "Fit | None":
         """The fit behind an earlier calibration, unless that is a checkpoint's with other settings than `rule`."""
         if predictor is None or settings_differ(predictor, rule):
             return None
-        return Fit(predictor.score, predictor.metadata.get(_SOURCE_KEY, "given"))
+        return Fit(predictor.score, predictor.usage.score_fitted_on or "given")
 
     def predictor(self, rule: Predictor) -> Predictor:
         """A new predictor of the same kind as `rule`, so that calibrating it changes no earlier one."""
         predictor = copy.copy(rule)
         predictor.score = self.score
-        predictor.metadata = {**rule.metadata, _SOURCE_KEY: self.source, SETTINGS_KEY: settings_digest(rule.score)}
+        predictor.remember(Usage(score_fitted_on=self.source, score_settings=settings_digest(rule.score)))
         return predictor
 
 
@@ -83,16 +82,12 @@ class Fitter:
 
     def on_rows(self, rows: Rows, extra: ExtraRows, place: TargetPlace | None) -> Score:
         """The score, fitted on the gathered `rows`."""
-        rows = rows.to(extra.ranks.device)
-        arguments = {"preds": rows.preds, "target": rows.target, "features": rows.features}
-        if self._score.takes_train_target:
-            if self._train_target is None:
-                try:
-                    self._train_target = extra.labels(place, sparse=True)
-                except UnreadableError as error:
-                    warn(f"the score learns without the training labels, as the training loader is unusable: {error}")
-            arguments["train_target"] = self._train_target
-        return self._fitted(extra.ranks, arguments)
+        if self._score.takes_train_target and self._train_target is None:
+            try:
+                self._train_target = extra.labels(place, sparse=True)
+            except UnreadableError as error:
+                warn(f"the score learns without the training labels, as the training loader is unusable: {error}")
+        return self._fitted(extra.ranks, rows.to(extra.ranks.device), self._train_target)
 
     def _from_training_loader(self, extra: ExtraRows, place: TargetPlace | None, earlier: Fit | None) -> Fit | None:
         earlier = earlier if earlier is not None and earlier.source == "training loader" else None
@@ -102,8 +97,8 @@ class Fitter:
             if self._label_fit is None and extra.trainer.state.fn != "fit":
                 self._label_fit = earlier
             if self._label_fit is None:
-                labels = extra.labels(place, sparse=isinstance(self._score, LabelScore))
-                self._label_fit = Fit(self._fitted(extra.ranks, {"target": labels}), "training loader")
+                labels = extra.labels(place, sparse=self._score.task == "labels")
+                self._label_fit = Fit(self._fitted(extra.ranks, None, labels), "training loader")
             return self._label_fit
         except UnreadableError as error:
             if earlier is not None:
@@ -114,17 +109,18 @@ class Fitter:
             warn(f"{problem}. Half of the calibration rows fit it instead; to keep them all, {_ALTERNATIVES}")
             return None
 
-    def _fitted(self, ranks: Ranks, arguments: dict[str, Any]) -> Score:
+    def _fitted(self, ranks: Ranks, rows: Rows | None, train_target: Tensor | None) -> Score:
         score = copy.deepcopy(self._score)
+        learned_from: Any = train_target if rows is None else rows
 
         def fit() -> None:
-            # Cloned outside inference mode, because a score may train a network on these tensors.
+            # Copied outside inference mode, because a score may train a network on these tensors.
             with torch.inference_mode(False), isolate_rng():
                 try:
-                    score.fit(**{name: None if value is None else value.clone() for name, value in arguments.items()})
+                    fit_score(score, *copy.deepcopy((rows, train_target)))
                 except ValueError as error:
                     error.add_note(
-                        f"ConformalCallback was fitting the score on {len(arguments['target'])} rows, which fit_loader "
+                        f"ConformalCallback was fitting the score on {len(learned_from)} rows, which fit_loader "
                         'chooses. It takes "preds", "target" and "features" from the dict that validation_step returns'
                     )
                     raise

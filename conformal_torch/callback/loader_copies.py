@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from conformal_torch.callback.lightning_internals import wrapped_sampler
 from conformal_torch.callback.ranks import Ranks
 
 _ALL = slice(None)
@@ -42,8 +43,9 @@ def own_batches(
     sampler = getattr(loader.batch_sampler, "sampler", None) if loader.batch_size else None
     if isinstance(sampler, data.DistributedSampler):
         # Lightning keeps a user's sampler inside its own. A subclass with no such sampler shards in its own way.
-        same_on_all_ranks = hasattr(sampler.dataset, "_sampler") or type(sampler) is data.DistributedSampler
-        sampler = getattr(sampler.dataset, "_sampler", sampler)
+        inner, _ = wrapped_sampler(sampler)
+        same_on_all_ranks = inner is not None or type(sampler) is data.DistributedSampler
+        sampler = sampler if inner is None else inner
     if sampler is None:
         items, batch_size = _items_of_batches(loader)
         same_on_all_ranks = False

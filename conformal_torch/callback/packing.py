@@ -10,7 +10,6 @@ from conformal_torch.core.score import Score
 from conformal_torch.core.state import Encoded, Storable, decode, encode
 
 _FORMAT_VERSION = 1
-SETTINGS_KEY = "score_settings"
 
 
 def pack(value: Storable) -> dict[str, Any]:
@@ -50,5 +49,5 @@ def settings_digest(score: Score) -> str | None:
 
 def settings_differ(stored: Predictor, rule: Predictor) -> bool:
     """Whether `stored` is known to come from a score that was created with other arguments than that of `rule`."""
-    digests = {stored.metadata.get(SETTINGS_KEY), settings_digest(rule.score)}
+    digests = {stored.usage.score_settings, settings_digest(rule.score)}
     return len(digests) > 1 and None not in digests

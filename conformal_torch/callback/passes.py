@@ -10,17 +10,20 @@ from typing import Any
 import torch
 from pytorch_lightning import Trainer
 
-from conformal_torch.callback.evaluation import Evaluation, evaluate, halves, with_targets
+from conformal_torch.callback.evaluation import evaluate_levels, halves, with_targets
 from conformal_torch.callback.extra_rows import ExtraRows, TargetPlace
 from conformal_torch.callback.fitting import Fit, Fitter
+from conformal_torch.callback.lightning_internals import running_loaders
 from conformal_torch.callback.ranks import Ranks
 from conformal_torch.callback.reader import LoaderReader
-from conformal_torch.callback.roles import Roles, running_loaders, warn_of_shared_rows
-from conformal_torch.callback.scored_rows import Scored, Tally
+from conformal_torch.callback.roles import Roles, warn_of_shared_rows
+from conformal_torch.callback.scored_rows import ScoreCollector, Scored
 from conformal_torch.callback.settings import Settings
-from conformal_torch.callback.step_outputs import Rows, drawn
 from conformal_torch.core.errors import warn
 from conformal_torch.core.predictor import Predictor
+from conformal_torch.core.rows import Rows
+from conformal_torch.evaluation.result import Evaluation
+from conformal_torch.splitting import drawn
 from conformal_torch.weights import fingerprint
 
 _SPLIT_SEED = 4
@@ -35,7 +38,7 @@ class _Pass:
         running = running_loaders(trainer)
         positions = range(len(running)) if loaders is None else loaders
         self._readers = {at: LoaderReader(running[at], self.ranks, step) for at in positions}
-        self._tallies: dict[int, Tally] = {}
+        self._collectors: dict[int, ScoreCollector] = {}
         self._waiting: dict[int, list[Rows]] = {at: [] for at in self._readers}
         self._started = False
         self._device = self.ranks.device
@@ -46,8 +49,8 @@ class _Pass:
         self.start_once(batch, outputs)
         if rows is not None and self._readers[loader].batches == 1:
             _warn_of_rounded_targets(self._trainer, rows)
-        if rows is not None and self._tallies:
-            self._in_batch(loader, lambda: self._tallies[loader].add(rows))
+        if rows is not None and self._collectors:
+            self._in_batch(loader, lambda: self._collectors[loader].add(rows))
         elif rows is not None and len(rows):
             self._waiting[loader].append(rows.take(torch.arange(len(rows))))
 
@@ -74,18 +77,18 @@ class _Pass:
 
         return self.ranks.attempt(located)
 
-    def _open_tally(self, loader: int, predictor: Predictor, *, measured: bool) -> None:
+    def _start_scoring(self, loader: int, predictor: Predictor, *, measured: bool) -> None:
         size_rows, non_empty = self._settings.size_rows * measured, self._settings.non_empty and measured
-        self._tallies[loader] = Tally(predictor.to(self._device), size_rows=size_rows, non_empty=non_empty)
+        self._collectors[loader] = ScoreCollector(predictor.to(self._device), size_rows=size_rows, non_empty=non_empty)
 
     def _evaluate(self, loader: int, rows: Scored, predictor: Predictor, *, own_rows: bool) -> list[Evaluation]:
-        sample = self.ranks.attempt(lambda: self._tallies[loader].sample(rows.keys))
+        sample = self.ranks.attempt(lambda: self._collectors[loader].sample(rows.keys))
         sample = None if sample is None else sample.to(self._device)
         rows = with_targets(rows, predictor)
         if not len(rows):
             return []
-        judge, rows = halves(predictor, rows) if own_rows else (predictor, rows)
-        return evaluate(predictor, judge, rows, sample, self._settings, self.ranks)
+        tested, rows = halves(predictor, rows) if own_rows else (predictor, rows)
+        return evaluate_levels(predictor, tested, rows, sample, self._settings, self.ranks)
 
 
 class ValidationPass(_Pass):
@@ -105,7 +108,7 @@ class ValidationPass(_Pass):
         self._end_reading()
         roles = self._roles
         fit = self._fit or self._fit_on_waiting_rows()
-        rows = None if fit is None else self._tallies[roles.calibration].gather(self.ranks)
+        rows = None if fit is None else self._collectors[roles.calibration].gather(self.ranks)
         if fit is None or rows is None:
             warn("the calibration loader gave no rows, so ConformalCallback did not calibrate")
             return None
@@ -115,7 +118,7 @@ class ValidationPass(_Pass):
         usable = with_targets(rows, predictor)
         predictor.calibrate_scores(usable.scores, groups=usable.groups).fingerprint = self._weights
         measured = roles.calibration if roles.evaluation is None else roles.evaluation
-        rows = rows if roles.evaluation is None else self._tallies[measured].gather(self.ranks)
+        rows = rows if roles.evaluation is None else self._collectors[measured].gather(self.ranks)
         if rows is None:
             raise ValueError("the evaluation loader gave no rows")
         evaluations = self._evaluate(measured, rows, predictor, own_rows=roles.evaluation is None)
@@ -132,9 +135,9 @@ class ValidationPass(_Pass):
         self._fit = fit
         if fit is not None:
             predictor, roles = fit.predictor(self._settings.rule), self._roles
-            self._open_tally(roles.calibration, predictor, measured=roles.evaluation is None)
+            self._start_scoring(roles.calibration, predictor, measured=roles.evaluation is None)
             if roles.evaluation is not None:
-                self._open_tally(roles.evaluation, predictor, measured=True)
+                self._start_scoring(roles.evaluation, predictor, measured=True)
 
     def _fit_on_waiting_rows(self) -> Fit | None:
         if not self.ranks.gather(lambda: any(self._waiting.values()) or None):
@@ -161,9 +164,9 @@ class ValidationPass(_Pass):
         return [rows.take(mask) for rows, mask in masks]
 
     def _score_waiting_rows(self) -> None:
-        for loader, tally in self._tallies.items():
+        for loader, collector in self._collectors.items():
             for rows in self._waiting.pop(loader):
-                tally.add(rows.to(self._device))
+                collector.add(rows.to(self._device))
 
     def _warn_if_cut(self) -> None:
         limit = self._trainer.limit_val_batches
@@ -186,16 +189,16 @@ class HeldOutPass(_Pass):
         """For each loader, its evaluation at each level."""
         self._end_reading()
         evaluations = []
-        for loader, tally in self._tallies.items():
-            rows = tally.gather(self.ranks)
-            evaluations.append([] if rows is None else self._evaluate(loader, rows, self._predictor, own_rows=False))
-        self._predictor.to("cpu")
+        for loader, collector in self._collectors.items():
+            rows = collector.gather(self.ranks)
+            evaluations.append([] if rows is None else self._evaluate(loader, rows, self.predictor, own_rows=False))
+        self.predictor.to("cpu")
         return evaluations
 
     def _start(self, batch: Any, outputs: Any) -> None:
-        self._predictor = self._choose(self.ranks)
+        self.predictor = self._choose(self.ranks)
         for loader in self._readers:
-            self._open_tally(loader, self._predictor, measured=True)
+            self._start_scoring(loader, self.predictor, measured=True)
 
 
 def _warn_of_rounded_targets(trainer: Trainer, rows: Rows) -> None:

@@ -5,15 +5,14 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import Trainer
 
 T = TypeVar("T")
-_SKIP_WITHOUT_LOADERS = property(lambda loop: not loop.max_batches)
 _SHARDING_STRATEGIES = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
 
 
 class Ranks:
-    """A rank that raised alone would leave the others waiting, so its error is held until the next `gather`."""
+    """The Trainer's ranks. One that raised alone would leave the others waiting, so errors wait for `gather`."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.rank, self.count = trainer.global_rank, trainer.world_size
@@ -73,24 +72,3 @@ def _portable(error: Exception, rank: int) -> Exception:
 def shards_weights(trainer: Trainer) -> bool:
     """Whether no rank holds the whole model. By name, because each Lightning package has its own classes."""
     return any(kind.__name__ in _SHARDING_STRATEGIES for kind in type(trainer.strategy).__mro__)
-
-
-def include_empty_ranks(trainer: Trainer, module: LightningModule) -> list[tuple[Any, type]]:
-    """Makes a rank whose loaders have length 0 run its hooks, and returns the loops changed, with their old classes.
-
-    Lightning allows such loaders on request, but then skips the whole loop on that rank, and the others wait for ever.
-    """
-    sources = (module, getattr(trainer, "datamodule", None))
-    allowed = any(getattr(each, "allow_zero_length_dataloader_with_multiple_devices", False) for each in sources)
-    if trainer.world_size == 1 or not allowed:
-        return []
-    loops: list[Any] = [
-        trainer.fit_loop.epoch_loop.val_loop,
-        trainer.validate_loop,
-        trainer.test_loop,
-        trainer.predict_loop,
-    ]
-    changed = [(loop, type(loop)) for loop in loops if type(loop).skip is not _SKIP_WITHOUT_LOADERS]
-    for loop, old in changed:
-        loop.__class__ = type(old.__name__, (old,), {"skip": _SKIP_WITHOUT_LOADERS})
-    return changed

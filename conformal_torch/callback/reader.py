@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from conformal_torch.callback.lightning_internals import cycles, wrapped_sampler
 from conformal_torch.callback.ranks import Ranks
-from conformal_torch.callback.step_outputs import Rows, read_step
+from conformal_torch.callback.step_outputs import read_step
 from conformal_torch.core.keys import text_key
+from conformal_torch.core.rows import Rows
 
 _ADD_INDEX = 'add "index" (an integer or a string that names each row of the data set) to the dict from {step}'
 _STRIDED_SAMPLER_PACKAGES = ("torch", "lightning", "lightning_fabric", "pytorch_lightning")
@@ -67,7 +69,7 @@ class LoaderReader:
                 "because its loader is not plainly batched from a DistributedSampler (an IterableDataset, "
                 f"use_distributed_sampler=False, or a sampler of your own): {_ADD_INDEX.format(step=self._step)}"
             )
-        if getattr(self._loader, "_mode", None) == "max_size_cycle":
+        if cycles(self._loader):
             raise ValueError(f"a CombinedLoader that cycles repeats rows: {_ADD_INDEX.format(step=self._step)}")
         self._numbered += count
         return torch.arange(self._numbered - count, self._numbered) * self._ranks.count + self._ranks.rank
@@ -83,7 +85,7 @@ class LoaderReader:
                 f"cannot be told by position: {_ADD_INDEX.format(step=self._step)}"
             )
         # Where Lightning wrapped the user's sampler, each rank drew from it separately.
-        draws = text_key(repr(getattr(sampler.dataset, "_sampler_list", None)))
+        draws = text_key(repr(wrapped_sampler(sampler)[1]))
         return self._length, draws, (sampler.seed, sampler.epoch) if sampler.shuffle else None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
+from conformal_torch.callback.lightning_internals import running_loaders
 from conformal_torch.core.errors import warn
 
 LoaderName = int | str
@@ -26,12 +27,6 @@ class Roles:
     @property
     def loaders(self) -> list[int]:
         return [loader for loader in (self.fit, self.calibration, self.evaluation) if loader is not None]
-
-
-def running_loaders(trainer: Trainer) -> list[Any]:
-    """The loaders of the running validation or test pass, by `dataloader_idx`, with Lightning's samplers in place."""
-    combined: Any = trainer._evaluation_loop._combined_loader
-    return list(combined.flattened) if combined._mode == "sequential" else [combined]
 
 
 def resolve_roles(

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from conformal_torch.callback.ranks import Ranks
-from conformal_torch.callback.step_outputs import Columns, Rows, drawn, shuffled
 from conformal_torch.core.predictor import Predictor
+from conformal_torch.core.rows import RowFields, Rows
+from conformal_torch.splitting import drawn, shuffled
 
 _SAMPLE_SEED = 2
 _SAMPLED_VALUES = 1 << 25
@@ -15,16 +16,16 @@ _BATCHES_PER_CHUNK = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scored(Columns):
+class Scored(RowFields):
     """All that calibration and coverage need of a row."""
 
     scores: Tensor
-    floors: Tensor | None = None
+    lowest: Tensor | None = None
     """With `non_empty`: the row's lowest thresholds at which its region is not empty."""
 
 
-class Tally:
-    """Memory grows with the rows alone: at most about twice `size_rows` rows keep their outputs."""
+class ScoreCollector:
+    """Scores a loader's batches. At most about twice `size_rows` rows keep their outputs."""
 
     def __init__(self, predictor: Predictor, *, size_rows: int, non_empty: bool) -> None:
         self._predictor, self._capacity, self._non_empty = predictor, size_rows, non_empty
@@ -39,9 +40,9 @@ class Tally:
         if not len(rows):
             return
         scores = self._predictor.scores(rows.preds, rows.target, features=rows.features)
-        floors = self._predictor.floors(rows.preds, rows.features).cpu() if self._non_empty else None
+        lowest = self._predictor.lowest_thresholds(rows.preds, rows.features).cpu() if self._non_empty else None
         self._recent.append(
-            Scored(keys=rows.keys, digests=rows.digests, groups=rows.groups, scores=scores.cpu(), floors=floors)
+            Scored(keys=rows.keys, digests=rows.digests, groups=rows.groups, scores=scores.cpu(), lowest=lowest)
         )
         # Small tensors that outlive large ones fragment the heap, until it is as large as all the outputs.
         if len(self._recent) == _BATCHES_PER_CHUNK:

@@ -9,13 +9,13 @@ from conformal_torch.core.level import exact_alpha
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.region import Region
 from conformal_torch.core.score import Score
-from conformal_torch.rules.cross_conformal import CrossConformalPredictor
+from conformal_torch.core.settings import whole_number
 from conformal_torch.rules.split_conformal import ConformalPredictor
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """`ConformalCallback` describes each."""
+    """The arguments that passes need. `ConformalCallback` describes each."""
 
     rule: Predictor
     alphas: tuple[float, ...]
@@ -36,12 +36,11 @@ class Settings:
             )
         if len(set(named)) < len(named):
             raise ValueError("fit_loader, calibration_loader and evaluation_loader must be different loaders")
-        for name, lowest in (("size_rows", 0), ("fit_rows", 1)):
-            if not isinstance(getattr(self, name), int) or getattr(self, name) < lowest:
-                raise ValueError(f"{name} must be an integer of at least {lowest}, got {getattr(self, name)!r}")
+        whole_number(self.size_rows, "size_rows", 0)
+        whole_number(self.fit_rows, "fit_rows", 1)
 
-    def region(self, predictor: Any, preds: Any, features: Any, groups: Any, alpha: float) -> Region:
-        """`predictor.predict`. Every rule that `checked_rule` lets through has `non_empty`."""
+    def region(self, predictor: Predictor, preds: Any, features: Any, groups: Any, alpha: float) -> Region:
+        """Predicts with the callback's `non_empty`."""
         return predictor.predict(preds, alpha=alpha, features=features, groups=groups, non_empty=self.non_empty)
 
     def suffixes(self, alpha: float) -> list[str]:
@@ -51,7 +50,7 @@ class Settings:
 
 def checked_rule(score: Score | Predictor) -> Predictor:
     """The calibration rule: split conformal prediction, unless a predictor is given."""
-    if isinstance(score, CrossConformalPredictor):
+    if isinstance(score, Predictor) and score.needs_several_models:
         raise ValueError("cross-conformal prediction needs the outputs of several models, and a Trainer runs one")
     return score if isinstance(score, Predictor) else ConformalPredictor(score)
 

@@ -12,7 +12,7 @@ import torch
 from conformal_torch.core.atomic import replacing
 
 
-class Handover:
+class SpawnedState:
     """A private file through which spawned or forked ranks return state. Lightning sends back only the weights."""
 
     def __init__(self) -> None:
@@ -20,8 +20,8 @@ class Handover:
         self._seen: tuple[int, int] | None = None
         weakref.finalize(self, shutil.rmtree, self._path.parent, ignore_errors=True)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Handover":
-        return Handover()  # A copied callback runs its own trainings.
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SpawnedState":
+        return SpawnedState()  # A copied callback runs its own trainings.
 
     def write(self, state: dict[str, Any]) -> None:
         """Leaves `state` for the parent, or for the ranks of its next run."""

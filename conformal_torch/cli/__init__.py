@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from conformal_torch.cli.arguments import parse
-from conformal_torch.core.console import plain_warnings, say
 
 __all__ = ["main"]
 
@@ -17,6 +16,8 @@ __all__ = ["main"]
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status. Results go to stdout, and all else to stderr."""
     arguments = parse(argv)
+    from conformal_torch.core.console import plain_warnings, say
+
     try:
         with _cleaning_up_when_terminated(), plain_warnings():
             import_module(f"{__name__}.{arguments.command}").run(arguments)

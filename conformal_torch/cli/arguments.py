@@ -2,19 +2,14 @@
 
 import argparse
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from pathlib import Path
+from typing import Any, TypeVar
 
-LABEL_SCORES = ("interaction", "learned")
-REGRESSION_SCORES = (
-    "ellipsoid",
-    "local-ellipsoid",
-    "learned-ellipsoid",
-    "predicted-ellipsoid",
-    "box",
-    "normalized-box",
-)
-SMALLEST_SHARD = 8
-DEFAULT_ALPHA = 0.1
+from conformal_torch import methods
+from conformal_torch.io.options import SMALLEST_SHARD
+
+T = TypeVar("T")
 
 _OVERVIEW = """\
 Gives each row a set of label combinations, or a region, that holds the truth 90% of the time.
@@ -32,7 +27,7 @@ _FORMATS = "JSON Lines, CSV, TSV, Parquet, xlsx, an ASRS export, or - for standa
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """Exits with status 2 and a message if the arguments are wrong."""
+    """Parses the command line. It exits with status 2 and a message if the arguments are wrong."""
     parser = argparse.ArgumentParser(
         prog="conformal-torch", description=_OVERVIEW, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -59,6 +54,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def from_flags(options: type[T], arguments: argparse.Namespace, **more: Any) -> T:
+    """Fills a dataclass of options from the flags of the same names, so that no `Namespace` leaves the command."""
+    names = [each.name for each in fields(options) if hasattr(arguments, each.name)]  # type: ignore[arg-type]
+    return options(**{name: getattr(arguments, name) for name in names}, **more)
+
+
 def _model_and_calibration(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--model", metavar="DIR", help="transformers folder or hub name; without it, the table holds saved outputs")
@@ -78,35 +79,18 @@ def _calibrate(command: argparse.ArgumentParser) -> None:
         type=_whole_number(0, 2**32 - 1),
         default=0,
         metavar="N",
-        help="of those two random splits (default: 0)",
+        help="the seed of those two random splits (default: 0)",
     )
 
     add = command.add_argument_group("method").add_argument
-    add(
-        "--score",
-        choices=LABEL_SCORES + REGRESSION_SCORES,
-        metavar="NAME",
-        help=f"for labels: {', '.join(LABEL_SCORES)}; for regression: {', '.join(REGRESSION_SCORES)} "
-        "(default: the first of each)",
-    )
-    add(
-        "--rule",
-        choices=("sets", "recall", "binary-relevance"),
-        metavar="NAME",
-        help="for labels: sets of whole combinations (default); recall, one list that misses a share of at most "
-        "alpha; or binary-relevance, a verdict per label",
-    )
-    add("--phi", type=_word_or_number("log"), help="interaction: log (default) or a power of the error")
-    add("--weight", type=float, help="interaction: the penalty for labels never seen together (default: 2)")
-    add("--density", action="store_true", default=None, help="ellipsoids: aim for the smallest mean volume")
-    add("--neighbors", type=_word_or_number("auto"), metavar="K", help="local-ellipsoid: a count, a share or auto")
-    add("--local-weight", type=float, metavar="SHARE", help="local-ellipsoid: the neighbours' share of the covariance")
-    add(
-        "--covariance-form",
-        choices=("covariance", "scale_tril", "std", "variance", "log_variance"),
-        metavar="FORM",
-        help="predicted-ellipsoid: what --features holds: %(choices)s (default: the first)",
-    )
+    for flag, registry in (("--score", methods.SCORES), ("--rule", methods.RULES)):
+        choices = (f"for {task}: {', '.join(methods.names_for(task, registry))}" for task in ("labels", "regression"))
+        add(flag, choices=list(registry), metavar="NAME", help=f"{'; '.join(choices)} (default: the first of each)")
+    for each, takers in methods.flag_takers().items():
+        takes: dict[str, Any] = (
+            {"type": each.parse, "metavar": each.metavar} if each.parse else {"action": "store_true"}
+        )
+        add(each.option, default=None, help=f"{', '.join(takers)}: {each.help}", **takes)
     add("--label-names", metavar="A,B|FILE", help="the labels in the order of a list column; a file has one a line")
     add(
         "--max-length",
@@ -208,16 +192,6 @@ def _whole_number(smallest: int, largest: int = 10**9) -> Callable[[str], int]:
         if not text.isdecimal() or not smallest <= int(text) <= largest:
             raise argparse.ArgumentTypeError(f"must be a whole number from {smallest} to {largest:,}, got {text!r}")
         return int(text)
-
-    return convert
-
-
-def _word_or_number(word: str) -> Callable[[str], str | float]:
-    def convert(text: str) -> str | float:
-        try:
-            return text if text == word else int(text) if text.isdecimal() else float(text)
-        except ValueError:
-            raise argparse.ArgumentTypeError(f"must be {word} or a number, got {text!r}") from None
 
     return convert
 

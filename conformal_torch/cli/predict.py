@@ -5,20 +5,24 @@ import textwrap
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
+import torch
 
-from conformal_torch.cli.answerers import Answerer, answerer_for
+from conformal_torch.cli.arguments import from_flags
 from conformal_torch.cli.shards import rank, results_in_order, shard_folder
+from conformal_torch.core.columns import AnswerOptions
 from conformal_torch.core.console import say
-from conformal_torch.core.predictor import Predictor
-from conformal_torch.io.calibration_file import load_calibrated
-from conformal_torch.io.layout import remembered
+from conformal_torch.core.request import Request
+from conformal_torch.core.rows import Rows, strings
+from conformal_torch.io.layout import Layout
+from conformal_torch.io.options import TableOptions
 from conformal_torch.io.paths import check_destination, check_source, name_of
-from conformal_torch.io.row_reader import Rows, Shard, model_outputs, open_source
+from conformal_torch.io.row_reader import Shard, open_rows
 from conformal_torch.io.tables.cells import as_text
 from conformal_torch.io.writers import format_of, write
+from conformal_torch.models.calibrated import Calibrated, ModelOptions, load_calibrated
 from conformal_torch.models.text import TextModel
 
 # A spreadsheet's cell holds 32,767 characters, and a person reads only a few lines.
@@ -34,36 +38,53 @@ def run(arguments: Namespace) -> None:
         raise ValueError("--text needs --model to read it")
     if arguments.group is not None and arguments.text is None:
         raise ValueError("--group is for --text: name a file's groups with --group-column")
-    path, predictor, model = load_calibrated(arguments)
+    loaded = load_calibrated(from_flags(ModelOptions, arguments))
+    known, model = Layout.of(loaded.predictor), loaded.model
+    arguments.alpha = arguments.alpha or loaded.predictor.alpha
     if rank() == 0:
-        check_destination(arguments.output, arguments.data, path)
-    if not predictor.group_sizes and (arguments.group or arguments.group_column):
-        raise ValueError(f"{path} was calibrated without groups: give --group-column to calibrate")
+        check_destination(arguments.output, arguments.data, loaded.path)
+    if not loaded.predictor.has_groups and (arguments.group or arguments.group_column):
+        raise ValueError(f"{loaded.path} was calibrated without groups: give --group-column to calibrate")
     if model is not None and arguments.text is not None:
-        _answer_texts(predictor, model, arguments)
+        request, rows = _request(loaded, model.names, arguments), _text_rows(model, known, arguments)
+        _write([_answers(request, rows, arguments.format)], request, None, arguments)
         return
 
-    memory = remembered(predictor)
-    with open_source(arguments.data, arguments, memory, model, with_truth=False) as source:
-        names = source.layout.names if source else model.names if model else memory["names"] or []
-        answerer = answerer_for(predictor, names, arguments, arguments.limit)
-        if source is None:
-            if rank() == 0:
-                write([], arguments.output, arguments.format, answerer.fields, names)
-                say(f"{name_of(arguments.data)} has no rows")
+    with open_rows(arguments.data, from_flags(TableOptions, arguments), known, model, with_truth=False) as reader:
+        request = _request(loaded, reader.layout.names if reader else model.names if model else known.names, arguments)
+        if reader is None:
+            _write([], request, torch.empty(0), arguments)
+            say(f"{name_of(arguments.data)} has no rows")
             return
 
         def work(shard: Shard) -> list[Any]:
-            return _answers(answerer, source.read(shard), arguments.format)
+            return _answers(request, reader.read(shard), arguments.format)
 
-        folder = shard_folder(arguments, arguments.output, path, model)
+        columns = reader.layout.feature_columns
+        features = None if columns is None else torch.from_numpy(reader.first.numbers(columns)[:0])
+        folder = shard_folder(arguments, arguments.output, loaded)
         counts: Counter[str] = Counter()
         on_screen = arguments.output is None and sys.stdout.isatty()
-        with results_in_order(source, work, folder, "predicting", quiet=on_screen) as shards:
+        with results_in_order(reader, work, folder, "predicting", quiet=on_screen) as shards:
             if shards is not None:
-                write(_counted(shards, counts), arguments.output, arguments.format, answerer.fields, names)
+                _write(_counted(shards, counts), request, features, arguments)
     if shards is not None:
         _summarise(counts, arguments)
+
+
+def _request(loaded: Calibrated, names: list[str], arguments: Namespace) -> Request:
+    options = AnswerOptions(names, arguments.limit, arguments.explain)
+    return Request(loaded.predictor, arguments.alpha, arguments.non_empty, options)
+
+
+def _write(shards: Iterable[list[Any]], request: Request, features: torch.Tensor | None, arguments: Namespace) -> None:
+    types = request.field_types(features)
+    if arguments.explain and types == replace(request, options=replace(request.options, explain=False)).field_types(
+        features
+    ):
+        raise ValueError("--explain is for label sets, and adds nothing to the answers of this calibration")
+    if rank() == 0:
+        write(shards, arguments.output, arguments.format, types, request.options.names)
 
 
 def _counted(shards: Iterable[list[Any]], counts: Counter[str]) -> Iterator[list[Any]]:
@@ -97,30 +118,26 @@ def _settle_output(arguments: Namespace) -> None:
     arguments.limit = arguments.limit or _DEFAULT_LIMIT[arguments.format]
 
 
-def _answer_texts(predictor: Predictor, model: TextModel, arguments: Namespace) -> None:
+def _text_rows(model: TextModel, known: Layout, arguments: Namespace) -> Rows:
     texts = list(map(as_text, arguments.text))
     if not all(texts):
         raise ValueError("--text is empty")
-    if predictor.group_sizes and arguments.group is None:
+    if known.group_column and arguments.group is None:
         raise ValueError("the calibration has a threshold for each group: say which one with --group")
     ids = [str(number + 1) for number in range(len(texts))]
-    preds = model_outputs(model, texts, remembered(predictor)["kind"], [f"--text {number}" for number in ids])
-    groups = None if arguments.group is None else [as_text(arguments.group)] * len(texts)
-    rows = Rows(ids, np.arange(len(texts)), preds, groups=groups, texts=texts)
-    answerer = answerer_for(predictor, model.names, arguments, arguments.limit)
-    if rank() == 0:
-        answers = _answers(answerer, rows, arguments.format)
-        write([answers], arguments.output, arguments.format, answerer.fields, model.names)
+    preds = model.outputs(texts, known.kind, [f"--text {number}" for number in ids])
+    groups = None if arguments.group is None else strings([as_text(arguments.group)] * len(texts))
+    return Rows(keys=torch.arange(len(texts)), ids=strings(ids), preds=preds, groups=groups, texts=strings(texts))
 
 
-def _answers(answerer: Answerer, rows: Rows, file_format: str) -> list[Any]:
-    region = answerer.region(rows)
+def _answers(request: Request, rows: Rows, file_format: str) -> list[Any]:
+    region = request.region(rows)
     if file_format != "text":
-        return answerer.records(rows, region)
-    headings = rows.ids
+        return request.records(rows, region)
+    headings: Any = rows.ids
     if rows.texts is not None:
         starts = (" ".join(text[: 2 * _HEADING_WIDTH].split()) for text in rows.texts)
         starts = (start if len(start) <= _HEADING_WIDTH else f"{start[:_HEADING_WIDTH]}..." for start in starts)
-        headings = [f"{name}: {start}" for name, start in zip(rows.ids, starts, strict=True)]
-    explanations = (textwrap.indent(lines, "  ") for lines in answerer.explanations(rows, region))
+        headings = [f"{name}: {start}" for name, start in zip(headings, starts, strict=True)]
+    explanations = (textwrap.indent(lines, "  ") for lines in region.describe(request.options))
     return [f"{heading}\n{lines}" for heading, lines in zip(headings, explanations, strict=True)]

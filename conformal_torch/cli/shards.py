@@ -16,13 +16,12 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from conformal_torch.core.atomic import replacing
 from conformal_torch.core.console import progress, say
-from conformal_torch.io.row_reader import Shard, Source
-from conformal_torch.models.text import TextModel
+from conformal_torch.io.row_reader import RowReader, Shard
+from conformal_torch.models.calibrated import Calibrated
 from conformal_torch.weights import fingerprint
 
 # A rank with little to do waits this long for the others. One that dies is noticed at once, by its closed sockets.
@@ -45,7 +44,7 @@ def _under_torchrun() -> bool:
     return "LOCAL_RANK" in os.environ
 
 
-def shard_folder(arguments: Namespace, result: Path | None, calibration: Path, model: TextModel | None) -> Path | None:
+def shard_folder(arguments: Namespace, result: Path | None, loaded: Calibrated) -> Path | None:
     """Where this job keeps its shards; None for a plain run, which streams.
 
     The folder is named after all that decides the results, so a rerun never takes over those of another job.
@@ -56,29 +55,29 @@ def shard_folder(arguments: Namespace, result: Path | None, calibration: Path, m
         raise ValueError(f"a sharded run needs --data to be an ordinary file, and {arguments.data} is not")
     settings = {name: bool(value) if name == "report" else value for name, value in vars(arguments).items()}
     digest = hashlib.sha256(repr(sorted(item for item in settings.items() if item[0] not in _SAME_RESULT)).encode())
-    for path in (arguments.data, calibration):
+    for path in (arguments.data, loaded.path):
         with open(path, "rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
-    digest.update(repr(None if model is None else fingerprint(model.module)).encode())
+    digest.update(repr(loaded.model and fingerprint(loaded.model.module)).encode())
     parent = arguments.shards or Path(f"{result or 'conformal'}.shards")
     return parent / digest.hexdigest()[:16]
 
 
 @contextlib.contextmanager
 def results_in_order(
-    source: Source, work: Callable[[Shard], Any], folder: Path | None, task: str, *, quiet: bool = False
+    reader: RowReader, work: Callable[[Shard], Any], folder: Path | None, task: str, *, quiet: bool = False
 ) -> Iterator[Iterator[Any] | None]:
     """`work`'s JSON value for each shard on rank 0, and None on the others.
 
     The stored shards are removed only if rank 0 leaves the block without an error.
     """
     if folder is None:
-        yield _streamed(source, work, task, quiet)
+        yield _streamed(reader, work, task, quiet)
         return
     with _connected():
         if len(set(_from_every_rank(folder.name))) > 1:
             raise ValueError("the ranks see different data, calibrations, weights or flags: give every node the same")
-        count = _store_own_shards(source, work, folder, task)
+        count = _store_own_shards(reader, work, folder, task)
         _from_every_rank("done")
         results = _collected(folder, count)
         yield results if rank() == 0 else None
@@ -88,19 +87,19 @@ def results_in_order(
         _remove(folder)
 
 
-def _streamed(source: Source, work: Callable[[Shard], Any], task: str, quiet: bool) -> Iterator[Any]:
-    with progress(task, hidden=quiet) as advance:
-        for shard in source.shards():
+def _streamed(reader: RowReader, work: Callable[[Shard], Any], task: str, quiet: bool) -> Iterator[Any]:
+    with progress(task, hidden=quiet) as bar:
+        for shard in reader.shards():
             yield work(shard)
-            advance(len(shard.ids))
+            bar.update(len(shard.ids))
 
 
-def _store_own_shards(source: Source, work: Callable[[Shard], Any], folder: Path, task: str) -> int:
+def _store_own_shards(reader: RowReader, work: Callable[[Shard], Any], folder: Path, task: str) -> int:
     """Returns the number of shards of all ranks."""
     folder.mkdir(parents=True, exist_ok=True)
     count = kept = 0
-    with progress(task, hidden=rank() != 0) as advance:
-        for count, shard in enumerate(source.shards(), start=1):
+    with progress(task, hidden=rank() != 0) as bar:
+        for count, shard in enumerate(reader.shards(), start=1):
             path = _path(folder, count - 1)
             if (count - 1) % world_size() == rank():
                 if path.is_file():
@@ -109,7 +108,7 @@ def _store_own_shards(source: Source, work: Callable[[Shard], Any], folder: Path
                     result = json.dumps(work(shard))
                     with replacing(path) as temporary:
                         temporary.write_text(result, encoding="ascii")
-            advance(len(shard.ids))
+            bar.update(len(shard.ids))
     if kept:
         say(f"rank {rank()} kept {kept:,} finished shards of an earlier run, from {folder}")
     return count
@@ -118,10 +117,15 @@ def _store_own_shards(source: Source, work: Callable[[Shard], Any], folder: Path
 def _collected(folder: Path, count: int) -> Iterator[Any]:
     for number in range(count):
         owner = number % world_size()
-        if owner == rank() != 0:
-            _send(_path(folder, number).read_bytes())
-        elif rank() == 0:
-            yield json.loads(_receive(owner) if owner else _path(folder, number).read_bytes())
+        stored = [_path(folder, number).read_text(encoding="ascii") if owner == rank() else ""]
+        if owner != 0 and rank() in (0, owner):
+            with _peer_failures():
+                if rank() == 0:
+                    dist.recv_object_list(stored, src=owner)
+                else:
+                    dist.send_object_list(stored, dst=0)
+        if rank() == 0:
+            yield json.loads(stored[0])
 
 
 def _path(folder: Path, number: int) -> Path:
@@ -169,26 +173,10 @@ def _peer_failures() -> Iterator[None]:
         ) from error
 
 
-def _from_every_rank(word: str) -> list[bytes]:
-    """Waits for all ranks. Words are at most 16 characters."""
-    own = torch.tensor(list(word.encode().ljust(16)), dtype=torch.uint8)
-    gathered = [own.clone() for _ in range(world_size())]
+def _from_every_rank(word: str) -> list[str]:
+    """Waits for all ranks, and gives the word of each."""
+    words = [word] * world_size()
     if world_size() > 1:
         with _peer_failures():
-            dist.all_gather(gathered, own)
-    return [each.numpy().tobytes() for each in gathered]
-
-
-def _send(payload: bytes) -> None:
-    with _peer_failures():
-        dist.send(torch.tensor(len(payload)), dst=0)
-        dist.send(torch.frombuffer(bytearray(payload), dtype=torch.uint8), dst=0)
-
-
-def _receive(owner: int) -> bytes:
-    length = torch.tensor(0)
-    with _peer_failures():
-        dist.recv(length, src=owner)
-        payload = torch.empty(int(length), dtype=torch.uint8)
-        dist.recv(payload, src=owner)
-    return payload.numpy().tobytes()
+            dist.all_gather_object(words, word)
+    return words

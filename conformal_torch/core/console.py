@@ -1,32 +1,31 @@
 """Messages, warnings and progress, all on stderr."""
 
 import sys
-import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+
+from tqdm import tqdm
 
 _MOST_WARNINGS = 20
 _NAMES_LISTED = 5
-_TERMINAL_PAUSE, _LOG_PAUSE = 0.3, 30
-_STATUS_WIDTH = 48
+_LOG_PAUSE = 30
 # Users' text must not move the cursor or recolour a terminal.
 _CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters spelled out."""
+    """Spells out the control characters of `text`."""
     return text.translate(_CONTROL_CHARACTERS)
 
 
 def say(message: str) -> None:
-    """One message for the person at the keyboard."""
-    _show_status("")
-    print(printable(message), file=sys.stderr, flush=True)
+    """Shows one message to the person at the keyboard."""
+    tqdm.write(printable(message), file=sys.stderr)
 
 
 def some(names: Sequence[str]) -> str:
-    """The first few of `names`, for a message."""
+    """Words the first few of `names` for a message."""
     more = f" and {len(names) - _NAMES_LISTED} more" if len(names) > _NAMES_LISTED else ""
     return ", ".join(map(repr, names[:_NAMES_LISTED])) + more
 
@@ -47,32 +46,7 @@ def plain_warnings() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def progress(task: str, *, hidden: bool = False) -> Iterator[Callable[[int], object]]:
-    """Gives a function that counts rows as done. A terminal shows one line, and a log gets one twice a minute."""
-    start = shown = time.monotonic()
-    done = 0
-
-    def advance(rows: int) -> None:
-        nonlocal done, shown
-        done, now = done + rows, time.monotonic()
-        if hidden or now - shown < (_TERMINAL_PAUSE if sys.stderr.isatty() else _LOG_PAUSE):
-            return
-        shown, line = now, f"{task}: {done:,} rows in {now - start:,.0f} s"
-        if sys.stderr.isatty():
-            _show_status(line)
-        else:
-            say(line)
-
-    if not hidden:
-        _show_status(task)
-    try:
-        yield advance
-    finally:
-        _show_status("")
-
-
-def _show_status(line: str) -> None:
-    """Replaces the terminal's last line, and leaves the cursor at its start."""
-    if sys.stderr.isatty():
-        print(f"\r{line:<{_STATUS_WIDTH}}\r", end="", file=sys.stderr, flush=True)
+def progress(task: str, *, hidden: bool = False) -> tqdm:
+    """Makes a counter of rows. A terminal shows one line, and a log gets one twice a minute."""
+    pauses = {} if sys.stderr.isatty() else {"delay": _LOG_PAUSE, "mininterval": _LOG_PAUSE, "maxinterval": _LOG_PAUSE}
+    return tqdm(desc=task, unit=" rows", leave=False, disable=hidden, **pauses)

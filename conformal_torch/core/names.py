@@ -6,12 +6,6 @@ from collections.abc import Iterable
 
 from conformal_torch.core.console import some
 from conformal_torch.core.errors import warn
-from conformal_torch.core.predictor import Predictor
-
-
-def calibrated_names(predictor: Predictor) -> list[str] | None:
-    """The labels or targets, if the calibration names them."""
-    return getattr(predictor.score, "label_names", None) or predictor.metadata.get("target_names")
 
 
 def refuse_other_names(calibrated: list[str] | None, found: list[str], owner: str, *, in_order: bool) -> None:
@@ -27,7 +21,7 @@ def refuse_other_names(calibrated: list[str] | None, found: list[str], owner: st
 
 
 def warn_of_lookalikes(groups: Iterable[str]) -> None:
-    """`North` and `north.` may be one group or two, so they stay two and the user is told."""
+    """Warns of groups such as `North` and `north.`, which may be one group or two and so stay two."""
     spellings: dict[str, str] = {}
     for group in groups:
         letters = re.sub(r"\s+", " ", unicodedata.normalize("NFKC", group).casefold()).rstrip(" .,;:")

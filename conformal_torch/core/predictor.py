@@ -168,6 +168,16 @@ class Predictor(Configured, Storable, ABC, Generic[RegionT]):
         return {group: len(scores) for group, scores in (self._calibration or {}).items() if group is not None}
 
     @property
+    def has_groups(self) -> bool:
+        """Whether each group has a threshold of its own."""
+        return None not in self._calibrated()
+
+    @property
+    def description(self) -> str:
+        """The method in a few words."""
+        return type(self).__name__
+
+    @property
     def alpha(self) -> float:
         """The level of calls that name none. It is saved with the calibration, and is 0.1 until it is set."""
         return self.metadata.get("alpha", DEFAULT_ALPHA)
@@ -262,7 +272,7 @@ class Predictor(Configured, Storable, ABC, Generic[RegionT]):
         return self._calibration
 
     def _rows_by_group(self, groups: Array | None, rows: int) -> dict[Group, Tensor]:
-        grouped = None not in self._calibrated()
+        grouped = self.has_groups
         if grouped and groups is None:
             raise ValueError("the predictor was calibrated with groups: pass groups= for these rows too")
         if not grouped and groups is not None:

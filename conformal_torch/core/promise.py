@@ -54,6 +54,10 @@ class Promise:
         """Measures each row's answer in `unit`."""
         return region.quick_size()
 
+    def size_unit(self, task: str) -> str:
+        """Names what `size` counts for a score of this task."""
+        return self.unit or ("label combinations" if task == "labels" else "volume")
+
     def chance(self, rows: int, calibration_rows: int, alpha: float) -> Chance:
         """Gives the range in which the share measured on `rows` rows lies by chance when the promise holds."""
         return range_of_chance(rows, calibration_rows, alpha)

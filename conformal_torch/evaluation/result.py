@@ -1,15 +1,19 @@
-"""What `evaluate` found: the numbers that it prints and that the report draws."""
+"""What an evaluation found: the numbers that the command prints and that the report draws."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import html
+import os
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from conformal_torch.core.atomic import replacing
+from conformal_torch.core.columns import finite
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.region import Region
-
-Rule = Literal["sets", "binary-relevance", "recall", "regression"]
-Unit = Literal["label combinations", "labels", "volume"]
+from conformal_torch.evaluation.sizes import SizeDistribution, SizeSummary
+from conformal_torch.evaluation.verdict import summary_of
 
 
 @dataclass(frozen=True)
@@ -32,28 +36,8 @@ class Level:
 
 
 @dataclass(frozen=True)
-class Sizes:
-    """Members of a label set, labels in a list (recall control), or volume."""
-
-    unit: Unit
-    mean: float
-    median: float
-    percentile_90: float
-    log_mean: float
-    """A size may be too large or too small for a float. Its natural log is inf only where regions are unbounded."""
-    log_median: float
-    log_percentile_90: float
-    empty: float
-    """The share of rows with an empty region."""
-    whole_space: float
-    """The share of rows that got the whole space, for lack of calibration rows."""
-    estimated: float
-    """The share of rows whose size is an estimate or a bound."""
-
-
-@dataclass(frozen=True)
 class Example:
-    """One row, with its truth and its answer."""
+    """One row, with its truth and its answer. Its region and its target are batches of one."""
 
     id: str
     text: str | None
@@ -62,50 +46,88 @@ class Example:
     answer: dict[str, Any]
     """The record that `predict` writes for this row."""
     p_value: float | None
-    """Of the truth. None for rules that have none."""
+    """The p-value of the truth, or None for rules that have none."""
     region: Region
-    """Of this row alone."""
     target: Tensor
-    """`[1, c]` or `[1, m]`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """Its size does not grow with the number of rows. Under recall control, coverage is the mean recall."""
+    """The result of `evaluate`. It prints as a summary, and a notebook shows it as the report.
 
-    rule: Rule
+    `coverage` is whatever share the rule promises, such as the mean recall under recall control.
+    """
+
+    rule: str
     method: str
     """The score, in words."""
-    data: str
-    model: str | None
+    data: str | None = None
+    model: str | None = None
     names: list[str]
-    """Of the labels or the targets."""
+    """The names of the labels or the targets."""
     alpha: float
     rows: int
     calibration_rows: int
     coverage: float
     interval: tuple[float, float]
-    """95% interval of the coverage."""
+    """The 95% interval of the coverage."""
     expected: tuple[float, float]
-    """Holds 95% of measured coverages when the guarantee applies, given both numbers of rows."""
+    """The range of chance, which holds 95% of measured coverages when the guarantee applies."""
     below_level: bool
     """Whether chance explains so low a coverage less than once in 100 times."""
-    size: Sizes
+    size: SizeSummary
     levels: list[Level]
     by_group: list[Slice]
-    """Worst first; empty without a group column."""
+    """The coverage of each group, worst first."""
     by_label: list[Slice]
-    """Over the rows that truly have each label, worst first; empty for regression."""
+    """The coverage of the rows that truly have each label, worst first."""
     by_size: list[Slice]
-    """Up to five bands of region size, smallest first."""
-    warnings: list[str]
-    """Whole sentences, the one for `below_level` among them."""
+    """The coverage in up to five bands of region size, smallest first."""
+    warnings: list[str] = field(default_factory=list)
+    """What is wrong, in whole sentences."""
     predictor: Predictor = field(repr=False)
-    log_sizes: Tensor = field(repr=False)
-    """Up to 10,000 evenly spaced quantiles of the rows' log sizes, for a histogram; may hold ±inf."""
-    p_values: tuple[Tensor, Tensor] | None = field(repr=False)
-    """The truths' p-values, rounded up to thousandths, and the rows with each. None for rules that have none."""
-    examples: list[Example] = field(repr=False)
-    """Up to 10 covered rows, drawn at random."""
-    misses: list[Example] = field(repr=False)
-    """Up to 10 rows that were not covered, drawn at random."""
+    effective_calibration_rows: int = field(repr=False)
+    sizes: SizeDistribution = field(repr=False)
+    p_values: np.ndarray | None = field(repr=False)  # The truths' p-values in thousandths, above their counts.
+    examples: list[Example] = field(repr=False, default_factory=list)
+    misses: list[Example] = field(repr=False, default_factory=list)
+
+    @property
+    def measure(self) -> str:
+        """What `coverage` is called under this rule."""
+        return self.predictor.promise.name.capitalize()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Gives the JSON values that `conformal-torch evaluate --json` prints. What is not finite is None."""
+        return {each.name: _plain(getattr(self, each.name)) for each in fields(self) if each.repr}
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes the report atomically, as one page with no script and nothing to fetch."""
+        with replacing(path) as temporary:
+            temporary.write_text(self._page(), encoding="utf-8", errors="replace")
+
+    def summary(self) -> str:
+        """Gives the few lines that `conformal-torch evaluate` prints."""
+        return summary_of(self)
+
+    def __repr__(self) -> str:
+        return "\n".join([self.summary(), *(f"Warning: {warning}" for warning in self.warnings)])
+
+    def _repr_html_(self) -> str:
+        # In a frame, so that the page's styles leave the notebook's alone.
+        return f'<iframe sandbox srcdoc="{html.escape(self._page())}" width="100%" height="700"></iframe>'
+
+    def _page(self) -> str:
+        from conformal_torch.evaluation.report.page import render  # Drawing needs matplotlib, which is slow to import.
+
+        return render(self)
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value) and not isinstance(value, type):
+        value = asdict(value)
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return finite(value) if isinstance(value, float) else value

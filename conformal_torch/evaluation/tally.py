@@ -1,119 +1,165 @@
-"""Counts what `evaluate` needs of each shard, in a form that adds up and that does not grow with the rows."""
+"""Counts what an evaluation needs, in a form that adds up over batches and ranks and does not grow with the rows."""
 
-import math
-import warnings
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from conformal_torch.cli import overlap
-from conformal_torch.cli.answerers import Answerer, LabelAnswerer
-from conformal_torch.core.errors import ConformalWarning
-from conformal_torch.io.row_reader import Rows
-from conformal_torch.rules.split_conformal import ConformalPredictor
+from conformal_torch import methods
+from conformal_torch.core.chance import coverage_interval, effective_calibration_rows
+from conformal_torch.core.predictor import Predictor
+from conformal_torch.core.promise import Outcomes
+from conformal_torch.evaluation.result import Evaluation, Level, Slice
+from conformal_torch.evaluation.sizes import SizeDistribution, size_text
 
-EXAMPLES = 10
-_OTHER_LEVELS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
+_EXAMPLES = 10
+_SIZE_BANDS = 5
+_MOST_SIZES = 1 << 16
 
-Counts = dict[str, list[float]]
-"""For each key, the number of rows and how many of them are covered."""
+Sums = list[float]
+"""The number of rows, of rows that count, their weight, and their weight that was covered."""
 
 
 @dataclass
 class Tally:
-    """Holds JSON values only, so that a rank can store it and send it."""
+    """Sums of the rows' outcomes, kept apart by group, label, level, p-value and size."""
 
-    counts: dict[str, Counts] = field(default_factory=dict)
-    """Split by `all`, `group`, `label`, `level`, `p_value`, `log_size`, `exact` and `whole_space`."""
-    log_total_size: float = -math.inf
-    without_target: int = 0
-    first_without_target: str | None = None
+    sums: dict[str, dict[Any, Sums]] = field(default_factory=dict)
+    whole_space: int = 0
+    rounded_sizes: int = 0
+    """How many sizes were left when their logs were last rounded to three decimals, as happens beyond 65,536."""
     repeats: int = 0
     """The rows that are in the calibration's sample of its own."""
     examples: list[dict[str, Any]] = field(default_factory=list)
     misses: list[dict[str, Any]] = field(default_factory=list)
 
-    def add(self, other: "Tally") -> None:
-        """Takes in the next shard's."""
-        for split, counts in other.counts.items():
-            for key, (rows, covered) in counts.items():
-                self.count(split, key, rows, covered)
-        self.log_total_size = float(
-            torch.tensor([self.log_total_size, other.log_total_size], dtype=torch.float64).logsumexp(0)
-        )
-        self.without_target += other.without_target
+    def update(self, outcomes: Outcomes, groups: np.ndarray | None = None, p_values: Tensor | None = None) -> None:
+        """Adds a batch's outcomes."""
+        self.count("all", "", outcomes)
+        if groups is not None:
+            self.count("group", groups, outcomes)
+        if p_values is not None:
+            # Rounding up leaves "p > α" as it is for every α in thousandths.
+            self.count("p_value", (p_values.nan_to_num() * 1000 - 1e-9).ceil() / 1000, outcomes)
+
+    def update_sizes(self, log_size: Tensor, exact: Tensor, threshold: Tensor, outcomes: Outcomes) -> None:
+        """Adds the sizes of a batch's regions."""
+        self.whole_space += int(threshold.isposinf().sum())
+        for split, rows in (("exact_size", exact), ("estimated_size", ~exact)):
+            self.count(split, log_size[rows], Outcomes(outcomes.value[rows], outcomes.weight[rows]))
+        self._round_sizes()
+
+    def count(self, split: str, keys: Any, outcomes: Outcomes) -> None:
+        """Adds outcomes under `split`, by one key for each or by one key for all."""
+        value, weight = (each.cpu().numpy() for each in outcomes)
+        keys = np.broadcast_to(keys.cpu() if isinstance(keys, Tensor) else keys, value.shape)
+        distinct, place = np.unique(keys, return_inverse=True)
+        sums = np.stack([np.bincount(place, each) for each in (None, weight > 0, weight, weight * value)], axis=1)
+        self._add(split, zip(distinct.tolist(), sums.tolist(), strict=True))
+
+    def merge(self, other: "Tally") -> None:
+        """Takes in the tally of another batch, shard or rank."""
+        for split, sums in other.sums.items():
+            self._add(split, sums.items())
+        self.whole_space += other.whole_space
         self.repeats += other.repeats
-        self.first_without_target = self.first_without_target or other.first_without_target
-        self.examples = sorted(self.examples + other.examples, key=lambda row: _lot(row["id"]))[:EXAMPLES]
-        self.misses = sorted(self.misses + other.misses, key=lambda row: _lot(row["id"]))[:EXAMPLES]
+        self._round_sizes(now=other.rounded_sizes > 0)
+        self.examples = drawn_examples(self.examples + other.examples, lambda row: row["ids"][0])
+        self.misses = drawn_examples(self.misses + other.misses, lambda row: row["ids"][0])
 
-    def count(self, split: str, key: str, rows: float, covered: float) -> None:
-        total = self.counts.setdefault(split, {}).setdefault(key, [0, 0.0])
-        total[0] += rows
-        total[1] += covered
+    def to_json(self) -> dict[str, Any]:
+        """Gives JSON values that a rank can store and send."""
+        return vars(self) | {"sums": {split: list(sums.items()) for split, sums in self.sums.items()}}
 
-    def count_by(self, split: str, keys: Iterable[object], covered: Tensor) -> None:
-        for key, share in zip(keys, covered.tolist(), strict=True):
-            self.count(split, str(key), 1, share)
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        """Rebuilds the tally that gave `to_json`."""
+        return cls(**values | {"sums": {split: dict(items) for split, items in values["sums"].items()}})
+
+    def result(self, predictor: Predictor, alpha: float, names: list[str]) -> Evaluation:
+        """Computes the numbers for rows that were held against `predictor` at level `alpha`."""
+        whole, promise, task = _slice("", self.sums["all"][""]), predictor.promise, predictor.score.task
+        by_group = _worst_first(self.sums.get("group", {}))
+        noise_rows = predictor.n_calibration
+        if predictor.has_groups and by_group:
+            noise_rows = effective_calibration_rows({each.name: each.rows for each in by_group}, predictor.group_sizes)
+        chance = promise.chance(max(whole.rows, 1), noise_rows, alpha)
+        levels = {float(level): _slice("", sums) for level, sums in self.sums.get("level", {}).items()}
+        sizes, by_size = self._sizes()
+        p_values = np.array([(key, sums[1]) for key, sums in self.sums.get("p_value", {}).items()])
+        rule = methods.flags_of(predictor).get("rule", type(predictor).__name__)
+        return Evaluation(
+            rule=task if (task, rule) == ("regression", "sets") else rule,
+            method=predictor.description,
+            names=names,
+            alpha=alpha,
+            rows=whole.rows,
+            calibration_rows=predictor.n_calibration,
+            coverage=whole.coverage,
+            interval=whole.interval,
+            expected=(chance.low, chance.high),
+            below_level=whole.coverage < chance.alarm,
+            size=sizes.summary(promise.size_unit(task), self.whole_space),
+            levels=[
+                Level(level, each.coverage, promise.chance(max(each.rows, 1), noise_rows, level)[1:])
+                for level, each in levels.items()
+            ],
+            by_group=by_group,
+            by_label=_worst_first({names[label]: sums for label, sums in self.sums.get("label", {}).items()}),
+            by_size=by_size,
+            predictor=predictor,
+            effective_calibration_rows=noise_rows,
+            sizes=sizes,
+            p_values=p_values.T if len(p_values) else None,
+        )
+
+    def _add(self, split: str, items: Iterable[tuple[Any, Sums]]) -> None:
+        known = self.sums.setdefault(split, {})
+        for key, sums in items:
+            known[key] = [old + new for old, new in zip(known[key], sums, strict=True)] if key in known else sums
+
+    def _round_sizes(self, *, now: bool = False) -> None:
+        splits = [split for split in ("exact_size", "estimated_size") if split in self.sums]
+        sizes = sum(len(self.sums[split]) for split in splits)
+        if now or sizes > self.rounded_sizes + _MOST_SIZES:
+            for split in splits:
+                self._add(split, [(round(log, 3), sums) for log, sums in self.sums.pop(split).items()])
+            self.rounded_sizes = sum(len(self.sums[split]) for split in splits)
+
+    def _sizes(self) -> tuple[SizeDistribution, list[Slice]]:
+        self._round_sizes(now=self.rounded_sizes > 0)
+        lines = [
+            [log, exact, *sums]
+            for split, exact in (("exact_size", True), ("estimated_size", False))
+            for log, sums in self.sums.get(split, {}).items()
+        ]
+        table = torch.tensor(sorted(lines), dtype=torch.float64).reshape(-1, 6)
+        sizes = SizeDistribution(table[:, 0].contiguous(), table[:, 1].bool(), table[:, 2])
+        slices = []
+        for band in table.split(sizes.bands(_SIZE_BANDS).bincount(minlength=1).tolist()):
+            if band[:, 3].any():
+                name = " to ".join(dict.fromkeys(size_text(float(log)) for log in band[[0, -1], 0]))
+                slices.append(_slice(name, band[:, 2:].sum(dim=0).tolist()))
+        return sizes, slices
 
 
-def tally_of(rows: Rows, answerer: Answerer, *, with_examples: bool) -> Tally:
-    """Of one shard."""
-    tally = Tally(without_target=len(rows.without_target), first_without_target=next(iter(rows.without_target), None))
-    if not rows or rows.target is None:
-        return tally
-    region = answerer.region(rows)
-    covered, log_size, exact = answerer.measure(region, rows.target)
-
-    tally.log_total_size = float(log_size.logsumexp(0))
-    tally.count("all", "", len(rows), float(covered.sum()))
-    tally.count_by("log_size", (f"{log:.3f}" for log in log_size.tolist()), covered)
-    tally.count_by("exact", exact.tolist(), covered)
-    tally.count_by("whole_space", region.threshold.isposinf().tolist(), covered)
-    if rows.groups is not None:
-        tally.count_by("group", rows.groups, covered)
-    if isinstance(answerer, LabelAnswerer):
-        row, label = rows.target.nonzero(as_tuple=True)
-        found = answerer.found(region, covered, row, label)
-        tally.count_by("label", map(answerer.names.__getitem__, label.tolist()), found)
-    _count_levels(tally, rows, answerer, sorted({answerer.alpha, *_OTHER_LEVELS}), covered)
-    if table := answerer.predictor.metadata.get("table"):
-        tally.repeats = overlap.repeats(rows, table["sample"])
-    if with_examples:
-        tally.examples, tally.misses = _drawn(rows, covered == 1), _drawn(rows, covered < 1)
-    return tally
+def drawn_examples(rows: Iterable[Any], id_of: Callable[[Any], str]) -> list[Any]:
+    """Draws a few rows by a digest of their ids, so that the same ones are drawn however the table is sharded."""
+    return sorted(rows, key=lambda row: zlib.crc32(id_of(row).encode(errors="replace")))[:_EXAMPLES]
 
 
-def _count_levels(tally: Tally, rows: Rows, answerer: Answerer, levels: list[float], covered: Tensor) -> None:
-    predictor, context = answerer.predictor, answerer.context(rows)
-    if isinstance(predictor, ConformalPredictor):
-        p_values = predictor.p_value(rows.preds, rows.target, **context)
-        # Rounding up leaves "p > α" as it is for every α in thousandths.
-        tally.count_by("p_value", ((p_values * 1000 - 1e-9).ceil() / 1000).tolist(), covered)
-        at_level = [p_values > level for level in levels]
-    else:
-        scores = predictor.scores(rows.preds, rows.target)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConformalWarning)  # Nobody asked for these levels.
-            at_level = [predictor.covered(scores, alpha=level, groups=context["groups"]) for level in levels]
-    for level, hits in zip(levels, at_level, strict=True):
-        tally.count("level", str(level), len(rows), float(hits.sum()))
+def _slice(name: str, sums: Sums) -> Slice:
+    _, rows, weight, covered = sums
+    if not rows:
+        return Slice(name, 0, float("nan"), (0.0, 1.0))
+    return Slice(name, int(rows), covered / weight, coverage_interval(covered / weight * rows, rows))
 
 
-def _drawn(rows: Rows, among: Tensor) -> list[dict[str, Any]]:
-    def entry(values: Any, row: int) -> Any:
-        return None if values is None else values[row].tolist() if isinstance(values, Tensor) else values[row]
-
-    chosen = sorted(among.nonzero().flatten().tolist(), key=lambda row: _lot(rows.ids[row]))[:EXAMPLES]
-    parts = {"id": rows.ids, "text": rows.texts, "group": rows.groups}
-    tensors = {"preds": rows.preds, "target": rows.target, "features": rows.features}
-    return [{name: entry(values, row) for name, values in (parts | tensors).items()} for row in chosen]
-
-
-def _lot(row_id: str) -> int:
-    """Keeping the rows with the lowest lots draws the same ones however the table is sharded."""
-    return zlib.crc32(row_id.encode(errors="replace"))
+def _worst_first(sums: dict[str, Sums]) -> list[Slice]:
+    # By the top of the interval, or one unlucky row would outrank a label that is missed all the time.
+    slices = [_slice(name, each) for name, each in sums.items() if each[1]]
+    return sorted(slices, key=lambda each: (each.interval[1], each.coverage, each.name))

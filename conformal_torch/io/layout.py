@@ -1,24 +1,19 @@
 """Decides which columns of a table hold what. Only names decide, never values."""
 
 import os
-from argparse import Namespace
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from conformal_torch.cli.arguments import REGRESSION_SCORES
 from conformal_torch.core.console import say, some
 from conformal_torch.core.errors import warn
-from conformal_torch.core.names import calibrated_names, refuse_other_names
+from conformal_torch.core.names import refuse_other_names
 from conformal_torch.core.predictor import Predictor
+from conformal_torch.core.usage import Usage
+from conformal_torch.io.options import TableOptions, TextReader
 from conformal_torch.io.tables import Batch, Table
 from conformal_torch.io.tables.cells import folded
-from conformal_torch.models.text import TextModel
-
-Columns = str | list[str]
-Memory = Mapping[str, Any]
-"""What an earlier table settled: some of `Layout`'s fields."""
 
 # For each kind of saved output, which is also its flag: the columns that are found unasked.
 _OUTPUTS = {
@@ -35,86 +30,77 @@ _FEATURES = ("feature_*", "features")
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A column that is None is not read, or is left to the reader's defaults."""
+class Layout(Usage):
+    """The columns of a table, or what a calibration knows of them. A column that is None is left to the defaults."""
 
-    kind: str
-    """Of the outputs: `logits`, `probabilities` or `predictions`."""
-    names: list[str]
-    """Of the labels or the targets."""
-    id_column: str | None = None
-    group_column: str | None = None
-    text_columns: Columns | None = None
-    label_columns: Columns | None = None
-    label_separator: str | None = None
-    outputs: str | None = None
-    """The saved outputs, as a flag names them. A later table with more such columns comes from another model."""
+    kind: str = ""
+    """What the outputs are: `logits`, `probabilities` or `predictions`."""
+    names: list[str] = field(default_factory=list)
+    """The names of the labels or the targets."""
     output_columns: list[str] | None = None
-    """In the order of `names`, or one column of lists. None when a model makes the outputs."""
-    target_columns: list[str] | None = None
-    feature_columns: list[str] | None = None
+    """The saved outputs in the order of `names`, or one column of lists. None when a model makes the outputs."""
+    needs_features: bool = True
+
+    @classmethod
+    def of(cls, predictor: Predictor) -> "Layout":
+        """Gives what a calibration knows, so that a table needs no flags and its columns may come in any order."""
+        score, usage = predictor.score, predictor.usage
+        return cls(
+            **vars(replace(usage, group_column=usage.group_column or ("group" if predictor.has_groups else None))),
+            kind=score.inputs if score.task == "labels" else "predictions",
+            names=predictor.output_names or [],
+            needs_features=score.needs_features is not False,
+        )
 
     @property
     def is_regression(self) -> bool:
         return self.kind == "predictions"
 
-    def memory(self) -> dict[str, Any]:
-        """For the next table, so that it needs no flags and its columns may come in any order."""
-        return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) is not None}
+    @property
+    def task(self) -> str:
+        return "regression" if self.is_regression else "labels"
 
-
-def remember(predictor: Predictor, layout: Layout) -> None:
-    """Stores the columns with the calibration. The kind and the label names are the score's own."""
-    columns = {key: value for key, value in layout.memory().items() if key not in ("kind", "names", "output_columns")}
-    predictor.metadata.update(columns, **({"target_names": layout.names} if layout.is_regression else {}))
-
-
-def remembered(predictor: Predictor) -> Memory:
-    """The inverse of `remember`, also for a calibration that was made in Python."""
-    group_column = {"group_column": "group"} if predictor.group_sizes else {}
-    of_score = {
-        "kind": getattr(predictor.score, "inputs", "predictions"),
-        "names": calibrated_names(predictor),
-        "needs_features": getattr(predictor.score, "needs_features", True),
-    }
-    return {**group_column, **predictor.metadata, **of_score}
+    def usage(self) -> Usage:
+        """Gives what a calibration stores of the columns. The kind and the label names are the score's own."""
+        usage = Usage(**{each.name: getattr(self, each.name) for each in fields(Usage)})
+        return replace(usage, target_names=self.names if self.is_regression else None)
 
 
 def find_layout(
-    table: Table, first: Batch, arguments: Namespace, memory: Memory, model: TextModel | None, *, with_truth: bool
+    table: Table, first: Batch, options: TableOptions, known: Layout, model: TextReader | None, *, with_truth: bool
 ) -> Layout:
-    """Flags come first, then the columns in `memory`, then the usual names."""
+    """Finds the columns. Flags come first, then the columns that are `known`, then the usual names."""
 
-    def chosen(flag: str | None, key: str) -> Any:
-        return flag or (memory[key] if memory.get(key) and table.has(memory[key]) else None)
+    def chosen(flag: str | None, stored: Any) -> Any:
+        return flag or (stored if stored and table.has(stored) else None)
 
     if model is None:
-        kind, spec = _output_spec(table, arguments, memory)
-        names, outputs = _saved_outputs(table, first, arguments, memory, kind, spec)
+        kind, spec = _output_spec(table, options, known)
+        names, outputs = _saved_outputs(table, first, options, known, kind, spec)
     else:
         for flag in (*_OUTPUTS, "label_names"):
-            if getattr(arguments, flag, None):
+            if getattr(options, flag, None):
                 raise ValueError(f"--{flag.replace('_', '-')} is for saved outputs, and does not go with --model")
-        kind, names, spec, outputs = memory.get("kind") or _kind_of_model(model, arguments), model.names, None, None
-    texts = chosen(arguments.text_column, "text_columns")
+        kind, names, spec, outputs = known.kind or _kind_of_model(model, options), model.names, None, None
+    texts = chosen(options.text_column, known.text_columns)
     if model is not None and texts is None and not table.has("text"):
-        texts = memory.get("text_columns")  # Named in the error, rather than silently replaced by other columns.
+        texts = known.text_columns  # Named in the error, rather than silently replaced by other columns.
     labels = targets = features = None
     if kind == "predictions":
-        features = _features(table, arguments, memory)
+        features = _features(table, options, known)
         if with_truth:
-            targets = _targets(table, names, arguments.targets) or chosen(None, "target_columns")
+            targets = _targets(table, names, options.targets) or chosen(None, known.target_columns)
             targets = targets or _usual_targets(table, names, outputs)
     elif with_truth:
-        labels = label_columns(table, arguments, memory, names)
+        labels = label_columns(table, options, known, names)
     return Layout(
-        kind,
-        names,
-        id_column=chosen(arguments.id_column, "id_column"),
-        group_column=arguments.group_column or memory.get("group_column"),
+        kind=kind,
+        names=names,
+        id_column=chosen(options.id_column, known.id_column),
+        group_column=options.group_column or known.group_column,
         text_columns=texts,
         label_columns=labels,
-        label_separator=arguments.label_separator or memory.get("label_separator"),
+        label_separator=options.label_separator or known.label_separator,
         outputs=spec,
         output_columns=outputs,
         target_columns=targets,
@@ -122,46 +108,46 @@ def find_layout(
     )
 
 
-def label_columns(table: Table, arguments: Namespace, memory: Memory, names: list[str]) -> Any:
-    """None where the reader finds them itself."""
-    if arguments.label_column:
-        return arguments.label_column
-    if memory.get("label_columns") and table.has(memory["label_columns"]):
-        return memory["label_columns"]
+def label_columns(table: Table, options: TableOptions, known: Layout, names: list[str]) -> Any:
+    """Gives the columns of the labels, or None where the reader finds them itself."""
+    if options.label_column:
+        return options.label_column
+    if known.label_columns and table.has(known.label_columns):
+        return known.label_columns
     return None if table.has_labels(names) else _first_of(table, _TRUTH_PATTERNS + _TRUTH_IN_ONE_COLUMN)
 
 
-def _kind_of_model(model: TextModel, arguments: Namespace) -> str:
-    return "predictions" if model.is_regressor or arguments.score in REGRESSION_SCORES else "logits"
+def _kind_of_model(model: TextReader, options: TableOptions) -> str:
+    return "predictions" if model.is_regressor or options.task == "regression" else "logits"
 
 
 def _saved_outputs(
-    table: Table, first: Batch, arguments: Namespace, memory: Memory, kind: str, spec: str
+    table: Table, first: Batch, options: TableOptions, known: Layout, kind: str, spec: str
 ) -> tuple[list[str], list[str]]:
     """The names of the labels or targets, and the columns in that order."""
-    known = memory.get("names") or _given_names(getattr(arguments, "label_names", None), arguments.encoding)
+    given = known.names or _given_names(options.label_names, options.encoding)
     column_of = _columns_by_name(table, spec, _OUTPUTS[kind])
     names, columns = list(column_of), list(column_of.values())
     width = first.numbers(columns).shape[1]
-    if len(columns) == 1 and (width > 1 or (known and names == columns)):
-        if known and len(known) != width:
+    if len(columns) == 1 and (width > 1 or (given and names == columns)):
+        if given and len(given) != width:
             raise ValueError(
-                f"{first.place(0)}: {columns[0]!r} holds {width} numbers, but needs {len(known)}, for {some(known)}"
+                f"{first.place(0)}: {columns[0]!r} holds {width} numbers, but needs {len(given)}, for {some(given)}"
             )
-        if not known:
+        if not given:
             say(f"nothing names the numbers in {columns[0]!r}, so they are called 0 to {width - 1}: see --label-names")
-        return known or [str(position) for position in range(width)], columns
-    if known is None:
+        return given or [str(position) for position in range(width)], columns
+    if given is None:
         return names, columns
-    if names == [str(position) for position in range(len(known))] and set(names) != set(known):
-        return known, columns  # Numbered, as in logit_0, logit_1.
-    column_of = _respelled(column_of, known)
-    refuse_other_names(known, list(column_of), f"{table.name} (columns {spec})", in_order=False)
-    return known, [column_of[name] for name in known]
+    if names == [str(position) for position in range(len(given))] and set(names) != set(given):
+        return given, columns  # Numbered, as in logit_0, logit_1.
+    column_of = _respelled(column_of, given)
+    refuse_other_names(given, list(column_of), f"{table.name} (columns {spec})", in_order=False)
+    return given, [column_of[name] for name in given]
 
 
 def _columns_by_name(table: Table, spec: str, usual: Iterable[str]) -> dict[str, str]:
-    """`logit_a` is for `a`, whether a pattern finds it or a flag lists it."""
+    """Gives each name its column: `logit_a` is for `a`, whether a pattern finds it or a flag lists it."""
     columns, names = table.select(spec), table.suffixes(spec)
     for pattern in filter(table.has, usual) if "*" not in spec else ():
         name_of = dict(zip(table.select(pattern), table.suffixes(pattern), strict=True))
@@ -177,29 +163,29 @@ def _columns_by_name(table: Table, spec: str, usual: Iterable[str]) -> dict[str,
 
 
 def _respelled(column_of: dict[str, str], known: list[str]) -> dict[str, str]:
-    """With the `known` names for those that differ only in letter case or spacing."""
+    """Puts the `known` names in place of those that differ only in letter case or spacing."""
     spelling = {folded(name): name for name in known}
     respelled = {spelling.get(folded(name), name): column for name, column in column_of.items()}
     return respelled if len(respelled) == len(column_of) else column_of
 
 
-def _output_spec(table: Table, arguments: Namespace, memory: Memory) -> tuple[str, str]:
-    flagged = [(kind, getattr(arguments, kind)) for kind in _OUTPUTS if getattr(arguments, kind)]
+def _output_spec(table: Table, options: TableOptions, known: Layout) -> tuple[str, str]:
+    flagged = [(kind, getattr(options, kind)) for kind in _OUTPUTS if getattr(options, kind)]
     if len(flagged) > 1:
         raise ValueError(f"give only one of --{flagged[0][0]} and --{flagged[1][0]}")
-    if not flagged and memory.get("outputs") and table.has(memory["outputs"]):
-        return memory["kind"], memory["outputs"]
+    if not flagged and known.outputs and table.has(known.outputs):
+        return known.kind, known.outputs
     found = flagged or [(kind, spec) for kind, specs in _OUTPUTS.items() if (spec := _first_of(table, specs))]
     if not found:
         raise ValueError(
             f"{table.name} has no saved outputs among its columns {some(table.columns)}. Give --model to read its "
             "texts, or name the columns with --logits, --probabilities or --predictions"
         )
-    if "kind" not in memory:
+    if not known.kind:
         # A table may hold both probabilities and the 0/1 decisions that were made from them.
-        wants_regression = arguments.score in REGRESSION_SCORES
+        wants_regression = options.task == "regression"
         return next((each for each in found if (each[0] == "predictions") == wants_regression), found[0])
-    kind = memory["kind"]
+    kind = known.kind
     if kind not in dict(found):
         raise ValueError(
             f"the calibration is for {kind}, but {table.name} holds {found[0][0]} ({found[0][1]}). "
@@ -213,7 +199,7 @@ def _given_names(flag: str | None, encoding: str | None) -> list[str] | None:
         return None
     if os.path.exists(flag):
         try:
-            parts = Path(flag).read_text(encoding=encoding or "utf-8").removeprefix("\ufeff").splitlines()
+            parts = Path(flag).read_text(encoding=encoding or "utf-8-sig").splitlines()
         except UnicodeError:
             raise ValueError(f"{flag} is not {encoding or 'utf-8'} text: save it so, or give --encoding") from None
     elif len(parts := flag.split(",")) == 1:
@@ -225,7 +211,7 @@ def _given_names(flag: str | None, encoding: str | None) -> list[str] | None:
 
 
 def _targets(table: Table, names: list[str], flag: str | None) -> list[str] | None:
-    """Paired with the predictions by name where the names agree, and else in order."""
+    """Pairs the named columns with the predictions: by name where the names agree, and else in order."""
     if flag is None:
         return None
     column_of = _respelled(_columns_by_name(table, flag, _TRUTH_PATTERNS), names)
@@ -260,13 +246,13 @@ def _usual_targets(table: Table, names: list[str], outputs: list[str] | None) ->
     )
 
 
-def _features(table: Table, arguments: Namespace, memory: Memory) -> list[str] | None:
-    known = memory.get("feature_columns")
-    if arguments.features is None and known:
-        return table.select(known)
-    spec = arguments.features or (_first_of(table, _FEATURES) if memory.get("needs_features", True) else None)
+def _features(table: Table, options: TableOptions, known: Layout) -> list[str] | None:
+    stored = known.feature_columns
+    if options.features is None and stored:
+        return table.select(stored)
+    spec = options.features or (_first_of(table, _FEATURES) if known.needs_features else None)
     columns = None if spec is None else table.select(spec)
-    return known if known and set(known) == set(columns or ()) else columns
+    return stored if stored and set(stored) == set(columns or ()) else columns
 
 
 def _first_of(table: Table, specs: Iterable[str]) -> str | None:

@@ -1,23 +1,21 @@
 """Turns a table, a shard at a time, into the tensors that a predictor takes."""
 
 import hashlib
-from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, compress
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from conformal_torch.cli.arguments import SMALLEST_SHARD
 from conformal_torch.core.console import say
 from conformal_torch.core.devices import scoring_device
-from conformal_torch.io.layout import Layout, Memory, find_layout
+from conformal_torch.core.rows import Rows, strings
+from conformal_torch.io.layout import Layout, find_layout
+from conformal_torch.io.options import SMALLEST_SHARD, TableOptions, TextReader
 from conformal_torch.io.tables import Batch, Table, open_table
-from conformal_torch.models.text import TextModel
 
 _BATCHES_SORTED_TOGETHER = 8
 _SAVED_ROWS = 1024
@@ -25,23 +23,24 @@ _MOST_OUTPUTS = 1 << 22
 _MOST_LISTED = 1 << 20
 
 
-@dataclass(frozen=True)
-class Rows:
-    """`B` rows with the model's outputs."""
+@dataclass
+class MissingTargets:
+    """The rows that were left out for lack of a true value."""
 
-    ids: list[str]
-    positions: np.ndarray
-    """In the table, from 0."""
-    preds: Tensor
-    target: Tensor | None = None
-    features: Tensor | None = None
-    groups: list[str] | None = None
-    texts: list[str] | None = None
-    without_target: list[str] = field(default_factory=list)
-    """The places of other rows, which were left out for lack of a true value."""
+    count: int = 0
+    first: str | None = None
 
-    def __len__(self) -> int:
-        return len(self.ids)
+    def add(self, count: int, first: str | None) -> None:
+        """Counts further such rows, of which the `first` is at this place."""
+        self.count, self.first = self.count + count, self.first or first
+
+    def settle(self, options: TableOptions) -> None:
+        """Raises if there were any, unless the caller allowed leaving them out."""
+        problem = f"{self.count:,} row{' lacks' if self.count == 1 else 's lack'} a true value, first at {self.first}"
+        if self.count and not options.drop_missing_targets:
+            raise ValueError(f"{problem}. Fill them in, or leave such rows out with --drop-missing-targets")
+        if self.count:
+            say(f"left out: {problem}")
 
 
 class Shard(NamedTuple):
@@ -52,66 +51,61 @@ class Shard(NamedTuple):
     positions: np.ndarray
 
 
-class Source:
+@dataclass
+class RowReader:
     """One pass over a table that has at least one row."""
 
-    def __init__(
-        self,
-        table: Table,
-        batches: Iterator[Batch],
-        first: Batch,
-        layout: Layout,
-        model: TextModel | None,
-        arguments: Namespace,
-        *,
-        with_truth: bool,
-    ) -> None:
-        self.name, self.layout = table.name, layout
-        self._batches, self._first = chain([first], batches), first
-        self._model, self._with_truth = model, with_truth
-        # Label sets are searched on the CPU. Regions are computed where their rows are.
-        self._device = scoring_device(arguments.device) if layout.is_regression else torch.device("cpu")
+    name: str
+    layout: Layout
+    options: TableOptions
+    model: TextReader | None
+    with_truth: bool
+    first: Batch
+    later: Iterator[Batch]
+
+    @property
+    def device(self) -> torch.device:
+        """Where rows are put. Label sets are searched on the CPU, and regions are computed where their rows are."""
+        return scoring_device(self.options.device) if self.layout.is_regression else torch.device("cpu")
 
     def shards(self) -> Iterator[Shard]:
-        """Every row once. All ids are read, so each rank finds a duplicate wherever it is."""
+        """Yields every row once. All ids are read, so each rank finds a duplicate wherever it is."""
         start = 0
-        for batch in self._batches:
+        for batch in chain([self.first], self.later):
             yield Shard(batch, batch.ids(self.layout.id_column), np.arange(start, start + len(batch)))
             start += len(batch)
 
-    def read(self, shard: Shard, wanted: np.ndarray | None = None) -> Rows:
-        """The shard's `wanted` rows, or all. The model runs on those alone."""
+    def read(self, shard: Shard, wanted: np.ndarray | None = None, missing: MissingTargets | None = None) -> Rows:
+        """Converts the shard's `wanted` rows, or all. The model runs on those alone."""
         batch, layout = shard.batch, self.layout
         keep = np.ones(len(batch), dtype=bool) if wanted is None else wanted
         target = self._target(batch)
-        without_target = []
-        if target is not None and layout.is_regression:
-            lacking = np.isnan(target).any(axis=1)
-            without_target = [batch.place(row) for row in np.flatnonzero(lacking & keep).tolist()]
+        if target is not None and missing is not None and layout.is_regression:
+            lacking = np.isnan(target).any(axis=1) & keep
+            missing.add(int(lacking.sum()), batch.place(int(lacking.argmax())) if lacking.any() else None)
             keep = keep & ~lacking
-        if self._model is None:
+        if self.model is None:
             texts, preds = None, torch.from_numpy(self._saved_outputs(batch)[keep])
         else:
-            texts = list(compress(batch.texts(layout.text_columns), keep))
-            places = np.flatnonzero(keep).tolist()
-            preds = model_outputs(self._model, texts, layout.kind, [batch.place(row) for row in places])
+            texts = strings(compress(batch.texts(layout.text_columns), keep))
+            places = [batch.place(row) for row in np.flatnonzero(keep).tolist()]
+            preds = self.model.outputs(texts.tolist(), layout.kind, places)
         features = None if layout.feature_columns is None else batch.numbers(layout.feature_columns)
         return Rows(
-            ids=list(compress(shard.ids, keep)),
-            positions=shard.positions[keep],
-            preds=preds.to(self._device),
-            target=None if target is None else torch.from_numpy(target[keep]).to(self._device),
-            features=None if features is None else torch.from_numpy(features[keep]).to(self._device),
-            groups=None if layout.group_column is None else list(compress(batch.groups(layout.group_column), keep)),
+            keys=torch.from_numpy(shard.positions[keep]),
+            ids=strings(compress(shard.ids, keep)),
+            preds=preds,
+            target=None if target is None else torch.from_numpy(target[keep]),
+            features=None if features is None else torch.from_numpy(features[keep]),
+            groups=None if layout.group_column is None else strings(compress(batch.groups(layout.group_column), keep)),
             texts=texts,
-            without_target=without_target,
-        )
+        ).to(self.device)
 
-    def opening(self) -> str:
-        """A digest of the first rows, which recognises the table also after it is saved in another format."""
-        batch, digest = self._first, hashlib.blake2b(digest_size=16)
+    def first_rows_digest(self) -> str:
+        """Digests the first rows, which recognises the table also after it is saved in another format."""
+        batch, digest = self.first, hashlib.blake2b(digest_size=16)
         arrays = [self._target(batch)]
-        if self._model is None:
+        if self.model is None:
             arrays.append(self._saved_outputs(batch))
         else:
             digest.update(repr(batch.texts(self.layout.text_columns)[:SMALLEST_SHARD]).encode())
@@ -122,7 +116,7 @@ class Source:
 
     def _target(self, batch: Batch) -> np.ndarray | None:
         layout = self.layout
-        if not self._with_truth:
+        if not self.with_truth:
             return None
         if layout.target_columns is not None:
             return batch.numbers(layout.target_columns, len(layout.names), missing=True)
@@ -140,47 +134,28 @@ class Source:
         return outputs
 
 
-def model_outputs(model: TextModel, texts: Sequence[str], kind: str, places: Sequence[str]) -> Tensor:
-    """The `kind` of output that the calibration takes."""
-    outputs = model.outputs(texts)
-    broken = outputs.isnan().any(dim=1).nonzero().flatten().tolist()
-    if broken:
-        raise ValueError(f"{places[broken[0]]}: the model gives NaN for this text; are its weights sound?")
-    return outputs.double().sigmoid() if kind == "probabilities" else outputs
-
-
-def table_at(path: str, arguments: Namespace) -> AbstractContextManager[Table]:
-    """`open_table` with the command's flags."""
+def table_at(path: str, options: TableOptions) -> AbstractContextManager[Table]:
+    """Opens a table as the options say."""
     flags = ("encoding", "delimiter", "decimal", "sheet", "header_row")
-    return open_table(path, **{flag: getattr(arguments, flag) for flag in flags})
+    return open_table(path, **{flag: getattr(options, flag) for flag in flags})
 
 
 @contextmanager
-def open_source(
-    path: str, arguments: Namespace, memory: Memory, model: TextModel | None, *, with_truth: bool
-) -> Iterator[Source | None]:
-    """None for a table without rows."""
-    with table_at(path, arguments) as table:
-        batches = table.batches(arguments.shard_rows or _shard_rows(arguments, memory, model))
+def open_rows(
+    path: str, options: TableOptions, known: Layout, model: TextReader | None, *, with_truth: bool
+) -> Iterator[RowReader | None]:
+    """Opens a table and finds its columns. A table without rows gives None."""
+    with table_at(path, options) as table:
+        batches = table.batches(options.shard_rows or _shard_rows(options, known, model))
         first = next(batches, None)
         if first is None:
             yield None
             return
-        layout = find_layout(table, first, arguments, memory, model, with_truth=with_truth)
-        yield Source(table, batches, first, layout, model, arguments, with_truth=with_truth)
+        layout = find_layout(table, first, options, known, model, with_truth=with_truth)
+        yield RowReader(table.name, layout, options, model, with_truth, first, batches)
 
 
-def _shard_rows(arguments: Namespace, memory: Memory, model: TextModel | None) -> int:
-    rows = _SAVED_ROWS if model is None else _BATCHES_SORTED_TOGETHER * arguments.batch_size
-    width = len(model.names if model else memory.get("names") or "?")
-    return max(SMALLEST_SHARD, min(rows, _MOST_OUTPUTS // width, _MOST_LISTED // getattr(arguments, "limit", 1)))
-
-
-def account_for_missing_targets(count: int, first: str | None, arguments: Namespace) -> None:
-    """Rows without a true value are an error, unless the flag allows leaving them out."""
-    if not count:
-        return
-    problem = f"{count:,} row{' lacks' if count == 1 else 's lack'} a true value, first at {first}"
-    if not arguments.drop_missing_targets:
-        raise ValueError(f"{problem}. Fill them in, or leave such rows out with --drop-missing-targets")
-    say(f"left out: {problem}")
+def _shard_rows(options: TableOptions, known: Layout, model: TextReader | None) -> int:
+    rows = _SAVED_ROWS if model is None else _BATCHES_SORTED_TOGETHER * options.batch_size
+    width = len(model.names if model else known.names or "?")
+    return max(SMALLEST_SHARD, min(rows, _MOST_OUTPUTS // width, _MOST_LISTED // options.limit))

@@ -5,13 +5,13 @@ import gzip
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from conformal_torch.cli.answerers import Record
 from conformal_torch.core.atomic import replacing
+from conformal_torch.core.columns import Record
 from conformal_torch.core.console import printable
 
 _FORMAT_OF_SUFFIX = {"": "jsonl", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
@@ -29,20 +29,20 @@ def format_of(path: Path) -> str:
 
 
 def write(
-    shards: Iterable[list[Any]], path: Path | None, file_format: str, fields: Sequence[str], names: Sequence[str]
+    shards: Iterable[list[Any]], path: Path | None, file_format: str, types: Mapping[str, Any], names: Iterable[str]
 ) -> None:
-    """Writes records with these `fields`, or strings as text, to `path` or standard output."""
+    """Writes records whose fields have these `types`, or strings as text, to `path` or standard output."""
     if file_format == "parquet":
         if path is None or path.suffix.lower() == ".gz":
             raise ValueError("Parquet needs a file of its own: give --output FILE.parquet")
         with replacing(path) as temporary:
-            _write_parquet(shards, temporary, fields, names)
+            _write_parquet(shards, temporary, types)
         return
     # Excel reads UTF-8 only after a byte-order mark, and other programs are better off without one.
     marked = file_format == "csv" and not all(name.isascii() for name in names)
     with _opened(path, "utf-8-sig" if marked else "utf-8") as stream:
         if file_format == "csv":
-            _write_csv(shards, stream, fields, names)
+            _write_csv(shards, stream, types)
         else:
             for shard in shards:
                 lines = (f"{printable(row)}\n" if file_format == "text" else json.dumps(row) for row in shard)
@@ -60,46 +60,40 @@ def _opened(path: Path | None, encoding: str) -> Iterator[IO[str]]:
         yield stream
 
 
-def _write_csv(shards: Iterable[list[Record]], stream: IO[str], fields: Sequence[str], names: Sequence[str]) -> None:
+def _write_csv(shards: Iterable[list[Record]], stream: IO[str], types: Mapping[str, Any]) -> None:
     # Quoted, or a spreadsheet that splits at semicolons would find the start of a cell inside a text.
     writer = csv.writer(stream, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    per_target = {"center", "lower", "upper"}
     writer.writerow(
         column
-        for field in fields
-        for column in ([f"{field}_{name}" for name in names] if field in per_target else [field])
+        for field, kind in types.items()
+        for column in ([f"{field}_{name}" for name in kind] if isinstance(kind, dict) else [field])
     )
     for shard in shards:
-        writer.writerows([cell for field in fields for cell in _cells(field, record[field])] for record in shard)
+        writer.writerows([cell for field in types for cell in _cells(types[field], record[field])] for record in shard)
 
 
-def _cells(field: str, value: Any) -> Iterable[Any]:
-    if isinstance(value, dict):
+def _cells(kind: Any, value: Any) -> Iterable[Any]:
+    if isinstance(kind, dict):
         return value.values()
-    if field in ("certain", "possible", "labels"):
-        value = "; ".join(value)
-    elif isinstance(value, list):
-        value = json.dumps(value, ensure_ascii=False)
+    if isinstance(value, list):
+        value = "; ".join(value) if kind == [str] else json.dumps(value, ensure_ascii=False)
     is_formula = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
     return [f"'{value}" if is_formula else value]
 
 
-def _write_parquet(shards: Iterable[list[Record]], path: Path, fields: Sequence[str], names: Sequence[str]) -> None:
+def _write_parquet(shards: Iterable[list[Record]], path: Path, types: Mapping[str, Any]) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    def arrow_type(kind: Any) -> Any:
+        if isinstance(kind, dict):
+            return pa.struct([(name, arrow_type(each)) for name, each in kind.items()])
+        if isinstance(kind, list):
+            return pa.list_(arrow_type(kind[0]))
+        return {float: pa.float64(), bool: pa.bool_(), str: pa.string()}[kind]
+
     # Stated, because a shard in which every list is empty would not show its types.
-    labels = pa.list_(pa.string())
-    types = {
-        **dict.fromkeys(("id", "group"), pa.string()),
-        **dict.fromkeys(("certain", "possible", "labels"), labels),
-        **dict.fromkeys(("complete", "size_exact", "cut_short", "empty"), pa.bool_()),
-        **dict.fromkeys(("center", "lower", "upper"), pa.struct([(name, pa.float64()) for name in names])),
-        "sets": pa.list_(pa.struct([("labels", labels), ("p_value", pa.float64())])),
-        "exclusions": pa.list_(labels),
-        "covariance": pa.list_(pa.list_(pa.float64())),
-    }
-    schema = pa.schema([(field, types.get(field, pa.float64())) for field in fields])
+    schema = pa.schema(arrow_type(dict(types)))
     with pq.ParquetWriter(path, schema) as writer:
         for shard in shards:
             writer.write_table(pa.Table.from_pylist(shard, schema))

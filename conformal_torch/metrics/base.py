@@ -7,15 +7,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
 
-from conformal_torch.core.inputs import Array, as_tensor
+from conformal_torch.core.inputs import Array
 from conformal_torch.core.keys import first_rows, row_keys
+from conformal_torch.core.promise import Outcomes
 from conformal_torch.core.region import Region
 
 _NO_KEY = torch.iinfo(torch.int64).min
 
 
 class RowMetric(Metric):
-    """Keeps its columns as int64 on the CPU, and floats by their bits, because `bf16-true` casts float states."""
+    """Keeps its float64 columns on the CPU by their bits, as int64, because `bf16-true` casts float states."""
 
     is_differentiable = False
     full_state_update = False
@@ -38,21 +39,18 @@ class RowMetric(Metric):
         """Does nothing: the states are exact integers."""
         return self
 
-    def _append(self, *columns: Tensor, index: Array | None, kept: Tensor | None = None) -> None:
+    def _append(self, *columns: Tensor, index: Array | None) -> None:
         rows = len(columns[0])
         keys = torch.full((rows,), _NO_KEY) if index is None else row_keys(index, rows)
-        bits = [
-            column.double().view(torch.int64) if column.is_floating_point() else column.long() for column in columns
-        ]
-        table = torch.stack([keys, *(column.cpu() for column in bits)], dim=1)
-        getattr(self, self._state).append((table if kept is None else table[kept]).flatten())
+        table = torch.stack([keys, *(column.double().view(torch.int64).cpu() for column in columns)], dim=1)
+        getattr(self, self._state).append(table.flatten())
 
     def _distinct_columns(self) -> list[Tensor]:
         table = flat_state(getattr(self, self._state)).reshape(-1, 1 + self._columns)
         has_key = table[:, 0] != _NO_KEY
         keyed = table[has_key]
         table = torch.cat([table[~has_key], keyed[first_rows(keyed[:, 0])]])
-        return list(table[:, 1:].T.contiguous())
+        return list(table[:, 1:].T.contiguous().view(torch.float64))
 
 
 def flat_state(state: Tensor | list[Tensor]) -> Tensor:
@@ -62,21 +60,15 @@ def flat_state(state: Tensor | list[Tensor]) -> Tensor:
 
 
 def checked_region(region: Region) -> Region:
-    """`region`, if it is one: the usual `(preds, target)` is an easy slip."""
+    """Returns `region` if it is one, because the usual `(preds, target)` is an easy slip."""
     if not isinstance(region, Region):
         raise ValueError(f"region must be the result of predictor.predict(preds), got a {type(region).__name__}")
     return region
 
 
-def coverage_of(region: Region, target: Array) -> tuple[Tensor, Tensor]:
-    """bool `[B]` on the CPU: whether each row is covered, and whether it counts (its target is not missing)."""
-    covered = checked_region(region).contains(target).cpu()
-    if covered.ndim != 1:
-        raise ValueError(f"target must have one output a row, but has {covered.shape[1]} candidates a row")
-    if not region.drop_missing:
-        return covered, torch.ones_like(covered)
-    missing = as_tensor(target, "target").isnan().cpu()
-    return covered, ~(missing.any(dim=1) if missing.ndim > 1 else missing)
+def outcomes_of(region: Region, target: Array) -> Outcomes:
+    """Says, on the CPU, how each row fared by what the region's predictor promises."""
+    return Outcomes(*(each.cpu() for each in checked_region(region).promise.outcomes(region, target)))
 
 
 def _gather(state: Tensor, group: Any = None) -> list[Tensor]:

@@ -10,14 +10,19 @@ from conformal_torch.core.groups import group_names
 from conformal_torch.core.inputs import Array
 from conformal_torch.core.keys import text_key
 from conformal_torch.core.region import Region
-from conformal_torch.metrics.base import RowMetric, coverage_of, flat_state
-from conformal_torch.metrics.statistics import mean_by_bin, size_bins
+from conformal_torch.core.settings import whole_number
+from conformal_torch.evaluation.sizes import SizeDistribution
+from conformal_torch.metrics.base import RowMetric, flat_state, outcomes_of
+
+_UNITS = 2**30
+"""Without an index, `Coverage` sums integers, in which a whole row is worth this much."""
 
 
 class Coverage(RowMetric):
     """The share of rows whose region holds their target, as a float64 scalar. It needs no search.
 
-    On rows that are exchangeable with the calibration rows, its expectation is at least 1 − α.
+    On rows that are exchangeable with the calibration rows, its expectation is at least 1 − α. Under a rule that
+    promises another share, such as recall, it is that share.
 
     >>> import conformal_torch as ct
     >>> sets = ct.InteractionScore(mu=torch.zeros(2, 2)).region([[3.0, -3.0], [3.0, 3.0]], threshold=1.0)
@@ -26,7 +31,7 @@ class Coverage(RowMetric):
     """
 
     higher_is_better = True
-    _state, _columns = "covered_by_index", 1
+    _state, _columns = "covered_by_index", 2
     counts: Tensor
 
     def __init__(self, **kwargs: Any) -> None:
@@ -35,17 +40,18 @@ class Coverage(RowMetric):
 
     def update(self, region: Region, target: Array, index: Array | None = None) -> None:
         """Adds `B` rows. Rows with the same `index` (an integer or a string each) count once."""
-        covered, kept = coverage_of(region, target)
+        value, weight = outcomes_of(region, target)
         if index is not None:
-            self._append(covered, index=index, kept=kept)
+            self._append(value, weight, index=index)
         else:
             # Out of place, because a tensor made in inference mode cannot be updated outside it.
-            self.counts = self.counts + torch.stack([covered[kept].sum(), kept.sum()]).to(self.counts.device)
+            sums = (torch.stack([value * weight, weight]) * _UNITS).round().long().sum(dim=1)
+            self.counts = self.counts + sums.to(self.counts.device)
 
     def compute(self) -> Tensor:
-        (covered,) = self._distinct_columns()
-        hits, rows = self.counts.cpu().double()
-        return (hits + covered.sum()) / (rows + len(covered))
+        value, weight = self._distinct_columns()
+        covered, total = self.counts.cpu().double() / _UNITS
+        return (covered + (value * weight).sum()) / (total + weight.sum())
 
 
 class CoverageByGroup(RowMetric):
@@ -60,7 +66,7 @@ class CoverageByGroup(RowMetric):
     """
 
     higher_is_better = True
-    _state, _columns = "covered_by_group", 2
+    _state, _columns = "covered_by_group", 3
     name_lines: list[Tensor]
 
     def __init__(self, **kwargs: Any) -> None:
@@ -74,17 +80,18 @@ class CoverageByGroup(RowMetric):
 
     def update(self, region: Region, target: Array, groups: Array, index: Array | None = None) -> None:
         """Adds `B` rows with their `groups` (a string or an integer each). Rows with the same `index` count once."""
-        covered, kept = coverage_of(region, target)
-        names = group_names(groups, len(covered))
-        key_of = {name: text_key(name) for name in set(names)}
-        self._append(covered, torch.tensor([key_of[name] for name in names], dtype=torch.int64), index=index, kept=kept)
+        outcomes = outcomes_of(region, target)
+        names = group_names(groups, len(region))
+        key_of = {name: _group_key(name) for name in set(names)}
+        self._append(*outcomes, torch.tensor([key_of[name] for name in names], dtype=torch.float64), index=index)
         self.name_lines.append(_as_lines(set(key_of)))
 
     def compute(self) -> dict[str, Tensor]:
-        covered, group_keys = self._distinct_columns()
+        value, weight, group_keys = self._distinct_columns()
         keys, group_of_row = group_keys.unique(return_inverse=True)
-        share_of = dict(zip(keys.tolist(), mean_by_bin(covered, group_of_row, len(keys)), strict=True))
-        return {name: share_of[text_key(name)] for name in sorted(self._names()) if text_key(name) in share_of}
+        shares = zip(keys.tolist(), _mean_by_bin(value, weight, group_of_row, len(keys)), strict=True)
+        share_of = {key: share for key, share in shares if not share.isnan()}
+        return {name: share_of[_group_key(name)] for name in sorted(self._names()) if _group_key(name) in share_of}
 
     def _names(self) -> set[str]:
         return {json.loads(line) for line in set(bytes(flat_state(self.name_lines).tolist()).splitlines())}
@@ -103,22 +110,29 @@ class CoverageBySize(RowMetric):
     """
 
     higher_is_better = True
-    _state, _columns = "covered_by_size", 2
+    _state, _columns = "covered_by_size", 3
 
     def __init__(self, bins: int = 5, **kwargs: Any) -> None:
-        if not isinstance(bins, int) or bins < 1:
-            raise ValueError(f"bins must be a positive integer, got {bins!r}")
         super().__init__(**kwargs)
-        self.bins = bins
+        self.bins = whole_number(bins, "bins", 1)
 
     def update(self, region: Region, target: Array, index: Array | None = None) -> None:
         """Adds `B` rows. Rows with the same `index` (an integer or a string each) count once."""
-        covered, kept = coverage_of(region, target)
-        self._append(covered, region.quick_size().log_size, index=index, kept=kept)
+        self._append(*outcomes_of(region, target), region.promise.size(region).log_size, index=index)
 
     def compute(self) -> Tensor:
-        covered, log_size = self._distinct_columns()
-        return mean_by_bin(covered, size_bins(log_size.view(torch.float64), self.bins), self.bins)
+        value, weight, log_size = self._distinct_columns()
+        order = log_size.argsort()
+        bands = SizeDistribution.of_rows(log_size, weight > 0).bands(self.bins)
+        return _mean_by_bin(value[order], weight[order], bands, self.bins)
+
+
+def _mean_by_bin(value: Tensor, weight: Tensor, bin_of_row: Tensor, bins: int) -> Tensor:
+    return bin_of_row.bincount(value * weight, bins).double() / bin_of_row.bincount(weight, bins)
+
+
+def _group_key(name: str) -> int:
+    return text_key(name) >> 11  # A float64 holds the other 53 bits exactly.
 
 
 def _as_lines(names: set[str]) -> Tensor:

@@ -1,19 +1,20 @@
 """How large regions are: counts for label sets, log volumes for ellipsoids and boxes."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from conformal_torch.core.inputs import Array
 from conformal_torch.core.region import Region
+from conformal_torch.evaluation.sizes import SizeDistribution
 from conformal_torch.metrics.base import RowMetric, checked_region
-from conformal_torch.metrics.statistics import log_size_statistics, set_size_statistics
 
 
 class _SizeMetric(RowMetric):
     higher_is_better = False
     _state, _columns = "sizes", 2
+    _statistics: ClassVar[dict[str, str]]
+    """The field of `SizeSummary` that each statistic is."""
 
     def __init__(self, statistic: str | None, known: tuple[str | None, ...], **kwargs: Any) -> None:
         if statistic not in known:
@@ -23,16 +24,17 @@ class _SizeMetric(RowMetric):
 
     def update(self, region: Region, target: Array | None = None, index: Array | None = None) -> None:
         """Adds `B` rows; `target` is not used. Rows with the same `index` (an integer or a string each) count once."""
-        size = checked_region(region).quick_size()
+        size = checked_region(region).promise.size(region)
         self._append(size.log_size, size.exact, index=index)
 
-    def _sizes(self) -> tuple[Tensor, Tensor]:
+    def _summary(self, unit: str) -> dict[str, Tensor]:
         log_size, exact = self._distinct_columns()
-        return log_size.view(torch.float64), exact.bool()
+        summary = SizeDistribution.of_rows(log_size, exact.bool()).summary(unit)
+        return {name: log_size.new_tensor(getattr(summary, field)) for name, field in self._statistics.items()}
 
 
 class SetSize(_SizeMetric):
-    """The number of label combinations in each set, as a dict of float64 scalars.
+    """The number of label combinations in each set, or of labels in a recall list, as a dict of float64 scalars.
 
     `mean` and `median` are over all rows. `empty` is the share of empty sets, and `cut_short` the share whose count
     was too long to finish and is an estimate. Name one as `statistic` to get a scalar, which `self.log` needs.
@@ -43,11 +45,13 @@ class SetSize(_SizeMetric):
     {'mean': 2.5, 'median': 2.5, 'empty': 0.0, 'cut_short': 0.0}
     """
 
+    _statistics: ClassVar = {"mean": "mean", "median": "median", "empty": "empty", "cut_short": "estimated"}
+
     def __init__(self, statistic: str | None = None, **kwargs: Any) -> None:
-        super().__init__(statistic, (None, "mean", "median", "empty", "cut_short"), **kwargs)
+        super().__init__(statistic, (None, *self._statistics), **kwargs)
 
     def compute(self) -> Tensor | dict[str, Tensor]:
-        statistics = set_size_statistics(*self._sizes())
+        statistics = self._summary("label combinations")
         return statistics if self.statistic is None else statistics[self.statistic]
 
 
@@ -62,8 +66,10 @@ class LogVolume(_SizeMetric):
     4
     """
 
+    _statistics: ClassVar = {"mean": "mean_log", "median": "log_median", "empty": "empty"}
+
     def __init__(self, statistic: str = "mean", **kwargs: Any) -> None:
-        super().__init__(statistic, ("mean", "median", "empty"), **kwargs)
+        super().__init__(statistic, tuple(self._statistics), **kwargs)
 
     def compute(self) -> Tensor:
-        return log_size_statistics(self._sizes()[0])[str(self.statistic)]
+        return self._summary("volume")[str(self.statistic)]

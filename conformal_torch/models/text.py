@@ -49,8 +49,8 @@ class TextModel:
         can_pad = self._tokenizer.pad_token is not None and getattr(config, "pad_token_id", None) is not None
         self._batch_size = batch_size if can_pad else 1
 
-    def outputs(self, texts: Sequence[str]) -> Tensor:
-        """float32 `[B, c]` on the CPU. Long texts are cut to the window."""
+    def outputs(self, texts: Sequence[str], kind: str, places: Sequence[str]) -> Tensor:
+        """Gives the `kind` of output as `[B, c]` on the CPU, with long texts cut. `places` name them in an error."""
         outputs = torch.empty(len(texts), len(self.names))
         # Texts of like length need the least padding.
         order = sorted(range(len(texts)), key=lambda row: -len(texts[row]))
@@ -70,7 +70,9 @@ class TextModel:
                 raise MemoryError(f"{len(rows)} texts at once do not fit on the GPU: lower --batch-size") from None
             except (IndexError, RuntimeError) as error:
                 raise ValueError(f"{self.name} fails on a text ({error}): is its tokenizer the right one?") from error
-        return outputs
+        if broken := outputs.isnan().any(dim=1).nonzero().flatten().tolist():
+            raise ValueError(f"{places[broken[0]]}: the model gives NaN for this text; are its weights sound?")
+        return outputs.double().sigmoid() if kind == "probabilities" else outputs
 
     def _window(self) -> int | None:
         positions = getattr(self.module.config, "max_position_embeddings", None)

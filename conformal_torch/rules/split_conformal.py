@@ -10,6 +10,7 @@ from conformal_torch.core.level import conformal_rank
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.region import Region
 from conformal_torch.core.score import Score
+from conformal_torch.core.settings import Configured
 
 _RegionT = TypeVar("_RegionT", bound=Region, covariant=True)
 
@@ -37,6 +38,14 @@ class ConformalPredictor(Predictor[_RegionT], kind="conformal_predictor"):
 
     def __init__(self, score: _ScoreOf[_RegionT]) -> None:
         super().__init__(cast(Score, score))
+
+    @property
+    def description(self) -> str:
+        """The score's class, with its parts and switches."""
+        changed = self.score.changed_settings()
+        details = [type(part).__name__ for part in changed.values() if isinstance(part, Configured) and part.settings]
+        details += [f"{name}=True" for name, value in changed.items() if value is True]
+        return type(self.score).__name__ + (f"({', '.join(details)})" if details else "")
 
     def _threshold_of(self, arranged: Tensor, alpha: Fraction) -> Tensor:
         return arranged[conformal_rank(len(arranged), alpha) - 1]

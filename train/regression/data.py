@@ -1,5 +1,6 @@
 """Rows of numbers, from a table or generated."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from conformal_torch.core.atomic import replacing
 from conformal_torch.core.console import say
+from conformal_torch.core.usage import Usage
 from conformal_torch.io.tables import Batch, TableError
 from train.data import Outputs, SplitData
 from train.regression.synthetic import synthetic_rows
@@ -44,8 +46,8 @@ class RegressionData(SplitData):
             with replacing(folder / f"{split}.parquet") as temporary:
                 pyarrow.parquet.write_table(pyarrow.table(columns), temporary)
 
-    def metadata(self) -> dict[str, Any]:
-        return {**super().metadata(), "target_names": self.target_names}
+    def usage(self) -> Usage:
+        return replace(super().usage(), target_names=self.target_names)
 
 
 class TableData(RegressionData):

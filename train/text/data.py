@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from conformal_torch.cli import overlap
+from conformal_torch.core import reuse
 from conformal_torch.core.atomic import replacing
+from conformal_torch.core.usage import Usage
 from train.data import Outputs, SplitData
 from train.source import FileFormat, open_file, open_hub
 from train.splits import Splits
@@ -59,11 +61,11 @@ class LabelledTexts(SplitData):
         with replacing(folder / "logits.npz") as temporary, temporary.open("wb") as archive:
             np.savez_compressed(archive, **arrays)
 
-    def metadata(self) -> dict[str, Any]:
+    def usage(self) -> Usage:
         # With this, the command warns when it is asked to evaluate on rows that the run has learned from.
         used = [self.texts[row] for split, rows in self.rows.items() if split != "test" for row in rows.tolist()]
-        sample = overlap.sample_of(overlap.distinctive([overlap.text_digests(used)]))
-        return {**super().metadata(), "table": {"hold_out": 0.0, "sample": sample}}
+        sample = reuse.sample_of(reuse.distinctive([reuse.text_digests(used)]))
+        return replace(super().usage(), table={"hold_out": 0.0, "sample": sample})
 
     def _record(self, row: int) -> dict[str, Any]:
         labels = [self.target_names[label] for label in self.target[row].nonzero()[:, 0].tolist()]
@@ -126,8 +128,8 @@ class TextData(LabelledTexts):
             "label_separator": label_separator,
         }
 
-    def metadata(self) -> dict[str, Any]:
-        return {**super().metadata(), **{key: value for key, value in self._layout.items() if value}}
+    def usage(self) -> Usage:
+        return replace(super().usage(), **{key: value for key, value in self._layout.items() if value})
 
 
 class TicketData(LabelledTexts):

@@ -1,5 +1,1 @@
-"""The page that `evaluate --report` writes: one HTML file, with no script and nothing to fetch."""
-
-from conformal_torch.evaluation.report.page import write_report
-
-__all__ = ["write_report"]
+"""The report of an evaluation: one HTML page, with no script and nothing to fetch."""

@@ -8,18 +8,16 @@ import warnings
 from collections.abc import Iterator
 
 import matplotlib.style
-import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from conformal_torch import plots
-from conformal_torch.cli.intervals import effective_calibration_rows
+from conformal_torch.core.inputs import Array
 from conformal_torch.evaluation.result import Evaluation
-from conformal_torch.labelsets.interaction import InteractionScore
 
 EXAMPLES_SHOWN = 4
-"""Of the covered rows and of the misses, before the reader asks for more."""
+"""How many covered rows and misses are shown before the reader asks for more."""
 
 _STYLE = {
     # Text stays text, so that the browser finds a font for names in any script.
@@ -33,22 +31,15 @@ _PENALISED_LABELS = 24
 
 
 def draw_figures(evaluation: Evaluation) -> dict[str, str]:
-    """Those that apply, by the names that the template knows. Inside an `img`, nothing in them can act on the page."""
+    """Draws the plots that apply, by name. Inside an `img`, nothing in them can act on the page."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         return {name: _data_url(ax) for name, ax in _plots(evaluation)}
 
 
-def calibration_rows(evaluation: Evaluation) -> int:
-    """With a threshold for each group, the rows of one calibration that would be as noisy."""
-    if not evaluation.predictor.group_sizes:
-        return evaluation.calibration_rows
-    tested = {group.name: group.rows for group in evaluation.by_group}
-    return max(1, round(effective_calibration_rows(tested, evaluation.predictor.group_sizes)))
-
-
 def size_word(evaluation: Evaluation) -> str:
-    if evaluation.rule != "regression":
+    """Names the size of one region."""
+    if evaluation.size.unit != "volume":
         return "size"
     return {1: "width", 2: "area"}.get(len(evaluation.names), "volume")
 
@@ -63,38 +54,41 @@ def _data_url(ax: Axes) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
-def _plots(evaluation: Evaluation) -> Iterator[tuple[str, Axes]]:
+def summary_plots(evaluation: Evaluation) -> Iterator[tuple[str, Axes]]:
+    """Draws the plots of coverage and size that apply, each on a figure of its own."""
     if evaluation.p_values is not None:
-        yield "levels", _levels(evaluation, *evaluation.p_values)
-    if evaluation.log_sizes.min() < evaluation.log_sizes.max():
-        yield "sizes", _sizes(evaluation)
-    # The plot's band is for rows that are covered or not, which recall is not.
-    if evaluation.by_group and evaluation.rule != "recall":
-        yield "groups", _groups(evaluation)
-    if evaluation.rule == "regression" and len(evaluation.names) > 1 and evaluation.size.whole_space < 1:
+        yield "coverage_by_level", _levels(evaluation, *evaluation.p_values)
+    if len(evaluation.sizes.rows):
+        yield "size_distribution", _sizes(evaluation)
+    if evaluation.by_group:
+        yield "coverage_by_group", _groups(evaluation)
+
+
+def _plots(evaluation: Evaluation) -> Iterator[tuple[str, Axes]]:
+    yield from summary_plots(evaluation)
+    score = evaluation.predictor.score
+    if score.task == "regression" and len(evaluation.names) > 1 and evaluation.size.whole_space < 1:
         yield "regions", _regions(evaluation)
-    if isinstance(score := evaluation.predictor.score, InteractionScore) and score.weight:
+    if score.penalises_pairs:
         ax = _penalties(evaluation)
         if ax.images[0].get_array().any():  # type: ignore[union-attr]
             yield "penalties", ax
 
 
-def _levels(evaluation: Evaluation, p_values: torch.Tensor, counts: torch.Tensor) -> Axes:
-    rows = calibration_rows(evaluation)
+def _levels(evaluation: Evaluation, p_values: Array, counts: Array) -> Axes:
+    rows = evaluation.effective_calibration_rows
     return plots.coverage_by_level(p_values, counts=counts, n_calibration=rows, alpha=evaluation.alpha, ax=_axes())
 
 
 def _sizes(evaluation: Evaluation) -> Axes:
-    log_sizes = evaluation.log_sizes
-    if evaluation.size.whole_space and evaluation.rule in ("sets", "binary-relevance"):
+    (log_size, exact, rows), unit = evaluation.sizes, evaluation.size.unit
+    if evaluation.size.whole_space and evaluation.names and unit == "label combinations":
         # Counted in the legend, because 2^c on the axis would squeeze all other rows into one bar.
-        log_sizes = log_sizes.masked_fill(log_sizes > len(evaluation.names) * math.log(2) - 1e-3, math.inf)
-    # Beyond some thousands of rows the sizes are quantiles, and each stands for several rows.
-    rows_each = torch.full(log_sizes.shape, evaluation.rows / len(log_sizes), dtype=torch.float64)
-    unit = size_word(evaluation) if evaluation.rule == "regression" else evaluation.size.unit
-    ax = plots.size_distribution(log_sizes, unit=unit, counts=rows_each, ax=_axes())
+        log_size = log_size.masked_fill(log_size > len(evaluation.names) * math.log(2) - 1e-3, math.inf)
+    unit = size_word(evaluation) if unit == "volume" else unit
+    ax = plots.size_distribution(log_size, unit=unit, exact=exact, counts=rows, ax=_axes())
     ax.set_xlabel(unit.capitalize())
-    # The page gives both numbers, from all rows and not from quantiles.
+    # The evaluation gives both numbers, and counts the rows that the plot leaves out.
     for text in ax.findobj(Text):
         text.set_text(re.sub(r"^(Median|Mean) .*", r"\1", text.get_text()))
     return ax

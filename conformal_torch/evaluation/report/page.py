@@ -1,6 +1,5 @@
 """Fills the report's template. Jinja escapes every value, so users' text stays text."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -8,14 +7,11 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from conformal_torch.cli.findings import size_text
-from conformal_torch.cli.intervals import CoverageByChance
-from conformal_torch.core.atomic import replacing
 from conformal_torch.evaluation.report import wording
-from conformal_torch.evaluation.report.figures import EXAMPLES_SHOWN, calibration_rows, draw_figures, size_word
+from conformal_torch.evaluation.report.figures import EXAMPLES_SHOWN, draw_figures, size_word
 from conformal_torch.evaluation.result import Evaluation, Slice
-
-_WIDEST_CONVINCING = 0.1
+from conformal_torch.evaluation.sizes import size_text
+from conformal_torch.evaluation.verdict import verdict_of
 
 
 @dataclass(frozen=True)
@@ -35,8 +31,8 @@ class Scale:
         return round(100 * (value - self.low) / (self.high - self.low), 1)
 
 
-def write_report(path: str | os.PathLike[str], evaluation: Evaluation) -> None:
-    """Replaces `path` only once the page is whole."""
+def render(evaluation: Evaluation) -> str:
+    """Gives the whole page."""
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -49,32 +45,21 @@ def write_report(path: str | os.PathLike[str], evaluation: Evaluation) -> None:
     environment.filters.update(powers=wording.powers, size=lambda log: wording.powers(size_text(log)))
     environment.globals.update(
         e=evaluation,
-        measure="Recall" if evaluation.rule == "recall" else "Coverage",
+        measure=evaluation.measure,
+        promise=evaluation.predictor.promise,
+        regression=evaluation.predictor.score.task == "regression",
         size_word=size_word(evaluation),
         examples_shown=EXAMPLES_SHOWN,
         scale_around=Scale.around,
         falls_short=partial(_falls_short, evaluation),
     )
-    template = environment.get_template("report.html")
-    page = template.render(verdict=_verdict(evaluation), figures=draw_figures(evaluation))
-    with replacing(path) as temporary:
-        temporary.write_text(page, encoding="utf-8", errors="replace")
-
-
-def _verdict(evaluation: Evaluation) -> str:
-    least = evaluation.expected[0]
-    if evaluation.below_level:
-        return "below"
-    if evaluation.warnings:
-        return "warned"
-    if evaluation.coverage < least:
-        return "low"
-    # A test that hardly any coverage would fail is no evidence.
-    return "few" if 1 - evaluation.alpha - least > _WIDEST_CONVINCING else "holds"
+    return environment.get_template("report.html").render(
+        verdict=verdict_of(evaluation), figures=draw_figures(evaluation)
+    )
 
 
 def _falls_short(evaluation: Evaluation, rows: Slice, is_group: bool) -> bool:
     """Whether chance gives these rows so low a coverage less than once in 40 times."""
     own = evaluation.predictor.group_sizes if is_group else None
-    calibrated_on = own.get(rows.name, 0) if own else calibration_rows(evaluation)
-    return rows.coverage < CoverageByChance(rows.rows, calibrated_on, evaluation.alpha).range()[0]
+    calibrated_on = own.get(rows.name, 0) if own else evaluation.effective_calibration_rows
+    return rows.coverage < evaluation.predictor.promise.chance(rows.rows, calibrated_on, evaluation.alpha).low

@@ -1,0 +1,79 @@
+"""Says in words what an evaluation's numbers mean."""
+
+from typing import TYPE_CHECKING
+
+from conformal_torch.core import reuse
+from conformal_torch.evaluation.sizes import size_text
+
+if TYPE_CHECKING:
+    from conformal_torch.evaluation.result import Evaluation, Slice
+
+_WIDEST_CONVINCING = 0.1
+_SLICES_SHOWN = 5
+_VERDICTS = {"below": "significantly below it", "low": "low, perhaps by chance: evaluate more rows"}
+
+
+def verdict_of(result: "Evaluation") -> str:
+    """Gives `below`, `warned`, `low`, `few` or `holds`, whichever applies first."""
+    least = result.expected[0]
+    if result.below_level:
+        return "below"
+    if result.warnings:
+        return "warned"
+    if result.coverage < least:
+        return "low"
+    # A test that hardly any coverage would fail is no evidence.
+    return "few" if 1 - result.alpha - least > _WIDEST_CONVINCING else "holds"
+
+
+def warnings_of(result: "Evaluation", repeats: int) -> list[str]:
+    """Words what is wrong. `repeats` is how many rows are in the calibration's sample of its own."""
+    found, table = [], result.predictor.usage.table
+    if table is not None and (share := reuse.used_share(repeats, result.rows, table["sample"])) is not None:
+        advice = f"Evaluate on other rows{', or calibrate with --hold-out 0.25' if 'seed' in table else ''}."
+        if table["hold_out"]:
+            advice = "If the table was sorted, or rows were inserted or deleted, calibrate on it again."
+        which = "These rows" if share == 1 else f"About {share:.0%} of these rows equal rows that"
+        found.append(
+            f"{which} were used to train, fit or calibrate. Such rows are covered by construction, so their coverage "
+            f"says nothing. {advice}"
+        )
+    if result.predictor.score.task == "labels" and result.rows and not result.by_label:
+        found.append("No row has a label. If their column is another, name it with --label-column.")
+    if result.below_level:
+        found.append(
+            f"{result.measure} is {result.coverage:.1%}, significantly below the level of "
+            f"{100 * (1 - result.alpha):g}%. This usually means that the data has shifted since calibration: calibrate "
+            "again on rows like these."
+        )
+    if result.size.whole_space:
+        found.append(
+            f"{round(result.size.whole_space * result.rows):,} of {result.rows:,} rows got the whole space, for lack "
+            "of calibration rows. They count as covered, but their answers say nothing."
+        )
+    return found
+
+
+def summary_of(result: "Evaluation") -> str:
+    """Words the result in a few lines for a terminal."""
+    size, (low, high), (least, most) = result.size, result.interval, result.expected
+    verdict = _VERDICTS["below" if result.below_level else "low"] if result.coverage < least else None
+    mean, high_size = size_text(size.log_mean), size_text(size.log_percentile_90)
+    chance = f"{100 * (1 - result.alpha):g}%, which chance spreads from {least:.1%} to {most:.1%}"
+    lines = [
+        ("Rows", f"{result.rows:,}, after calibrating {result.method} on {result.calibration_rows:,}"),
+        (result.measure, f"{result.coverage:.1%} (95% interval {low:.1%} to {high:.1%})"),
+        ("Guarantee", f"{chance}: {verdict or 'no sign that it is broken'}"),
+        ("Size", f"median {size.median_text}, mean {mean}, 90th percentile {high_size} ({size.unit})"),
+    ]
+    shares = (("Empty", size.empty), ("Estimated", size.estimated))
+    lines += [(title, f"{share:.1%} of rows") for title, share in shares if share]
+    lines += _worst("Worst groups", result.by_group) + _worst("Worst labels", result.by_label)
+    return "\n".join(f"{title:<14}{text}" for title, text in lines)
+
+
+def _worst(title: str, slices: list["Slice"]) -> list[tuple[str, str]]:
+    return [
+        ("" if place else title, f"{each.coverage:.1%} of {each.rows:,} row{'s' * (each.rows != 1)}: {each.name}")
+        for place, each in enumerate(slices[:_SLICES_SHOWN])
+    ]

@@ -1,0 +1,48 @@
+"""What the caller says about reading a table."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+SMALLEST_SHARD = 8
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """Each field is the command's flag of the same name. What is None is found from the table."""
+
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    sheet: str | None = None
+    header_row: int | None = None
+    id_column: str | None = None
+    text_column: str | None = None
+    label_column: str | None = None
+    label_separator: str | None = None
+    group_column: str | None = None
+    logits: str | None = None
+    probabilities: str | None = None
+    predictions: str | None = None
+    targets: str | None = None
+    features: str | None = None
+    label_names: str | None = None
+    drop_missing_targets: bool = False
+    shard_rows: int | None = None
+    batch_size: int = 32
+    limit: int = 1
+    device: str | None = None
+    task: str | None = None
+    """The task of the score that was asked for, which decides between several kinds of saved output."""
+
+
+class TextReader(Protocol):
+    """A model that makes the outputs from a table's texts."""
+
+    names: list[str]
+    is_regressor: bool
+
+    def outputs(self, texts: list[str], kind: str, places: list[str]) -> "Tensor":
+        """Gives the `kind` of output that a calibration takes. `places` name the texts in an error."""
