@@ -71,11 +71,12 @@ WAYS = {
     "title that is a column's name": lambda: as_csv([["Labels"], *TABLE]),
     "two header rows": lambda: as_csv([["Report", "", "", "", "Model", ""], *TABLE]),
     "two files joined": lambda: "\ufeff" + as_csv(TABLE[:3]) + "\ufeff" + as_csv([HEADER, *TABLE[3:]]),
-    "joined by copy on windows": lambda: CLEAN + "\x1a",
+    "two quoted files joined": lambda: "".join(
+        "\ufeff" + as_csv([HEADER, *part], quoting=csv.QUOTE_ALL) for part in (TABLE[1:3], TABLE[3:])
+    ),
     "joined with another header case": lambda: as_csv([*TABLE[:3], [name.upper() for name in HEADER], *TABLE[3:]]),
     "numpy header": lambda: "# " + CLEAN,
     "commented header": lambda: "#" + CLEAN,
-    "misread byte-order mark": lambda: "ï»¿" + CLEAN,
     "colons after the names": lambda: as_csv([[f"{name}:" for name in HEADER], *cells()]),
     "labels in quotes": lambda: with_labels(lambda names: str(names)[1:-1]),
     "labels with chinese commas": lambda: with_labels("，".join),

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from conformal_torch.io.tables import TableError, open_table, source
+from conformal_torch.io.tables import TableError, open_table, raw_table
 from conformal_torch.io.tables.lines import Lines
 from tests.tables.saving import as_csv, as_jsonl, as_parquet, as_xlsx, read, save
 
@@ -254,7 +254,7 @@ def test_parquet_lists(tmp_path, kind):
 
 
 def test_long_rows_make_smaller_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "BATCH_CHARACTERS", 250)
+    monkeypatch.setattr(raw_table, "BATCH_CHARACTERS", 250)
     with open_table(save(tmp_path, "text\n" + ("x" * 99 + "\n") * 7)) as table:
         assert [len(batch) for batch in table.batches(1000)] == [3, 3, 1]
 

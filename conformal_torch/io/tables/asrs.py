@@ -18,7 +18,7 @@ def is_header(upper: Sequence[str], lower: Sequence[str]) -> bool:
 
 
 def column_names(upper: Sequence[str], lower: Sequence[str]) -> list[str]:
-    """Such as `Report 1 / Narrative`, since the lower row alone repeats its names."""
+    """Joins both rows into names such as `Report 1 / Narrative`, since the lower row alone repeats its names."""
     sections = [*upper, *[""] * (len(lower) - len(upper))]
     return [f"{section} / {name}" if section and name else name for section, name in zip(sections, lower, strict=False)]
 

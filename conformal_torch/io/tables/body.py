@@ -7,23 +7,19 @@ from typing import Any
 
 from conformal_torch.io.tables.cells import extent, folded, is_blank
 from conformal_torch.io.tables.errors import TableError, shown
-from conformal_torch.io.tables.source import Record
+from conformal_torch.io.tables.raw_table import RawTable, Record
 
 _FENCE = ["```"]  # Ends a block that was copied from Markdown.
 _RULE = re.compile(r"\s*:?[-=]{2}[-=+:\s]*")
-_SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
+_SUMMARIES = ("total", "totals", "grand_total", "sum", "average", "mean")
 _WORD = re.compile(r"[^\W\d]{2}")
 
 
-def body(
-    records: Iterator[Record], header: list[Record], width: int, name: str, delimiter: str | None
-) -> Iterator[Record]:
-    """Records with at least `width` cells. They come from a sheet unless there is a `delimiter`."""
-    unit = "line" if delimiter else "row"
+def body(table: RawTable, header: list[Record], records: Iterator[Record]) -> Iterator[Record]:
+    """Yields the rows of data, each with a cell for every column."""
+    width = len(table.columns)
     headers = [_names(record.cells) for record in header] if width > 1 else []
-    header_names = {each for names in headers for each in names}
-    # Few rows begin with one of these, so the others are spared the closer look.
-    header_leads = {str(cell).strip().lower() for record in header for cell in record.cells} | header_names
+    header_names = {name for names in headers for name in names} - {""}
     summaries = set(_SUMMARIES)
     summary = None
     for position, record in enumerate(records):
@@ -31,20 +27,20 @@ def body(
         if cells == _FENCE or (position == 0 and _is_rule(cells)):
             continue
         lead = next(filterfalse(is_blank, cells))
-        word = lead.strip().lower().removesuffix(":") if isinstance(lead, str) else ""
-        if word and word in header_leads:  # Files that were joined end to end.
+        word = _name(lead)
+        if word in header_names:  # Files that were joined end to end.
             names = _names(cells)
             if names in headers:
                 continue
-            if len(header_names.intersection(names) - {""}) >= max(2, 0.75 * width):
+            if len(header_names.intersection(names)) >= max(2, 0.75 * width):
                 raise TableError(
-                    f"{name}, {unit} {record.number}: is a second header, whose columns differ from those on {unit} "
-                    f"{header[-1].number}. Give the joined tables the same columns in the same order"
+                    f"{table.place(record.number)}: is a second header, whose columns differ from those on "
+                    f"{table.unit} {header[-1].number}. Give the joined tables the same columns in the same order"
                 )
-        if delimiter is None:
+        if table.delimiter is None:
             cells.extend([None] * (width - len(cells)))
         if len(cells) != width:
-            _check_width(record, header[-1], width, name, delimiter)
+            _check_width(table, header[-1], record)
         # A word that earlier rows begin with too is a value, such as the rating "average".
         summary = None
         if word in summaries:
@@ -53,17 +49,21 @@ def body(
         yield record
     if summary:
         raise TableError(
-            f"{name}, {unit} {summary[0]}: {shown(summary[1])} looks like a summary of the rows above it. "
+            f"{table.place(summary[0])}: {shown(summary[1])} looks like a summary of the rows above it. "
             "Delete that row, or rename it if it is data"
         )
 
 
+def _name(cell: Any) -> str:
+    return folded(str(cell or "")[:200]).strip('"')
+
+
 def _names(cells: Sequence[Any]) -> list[str]:
-    return [folded(str(cell or "")) for cell in cells[: extent(cells)]]
+    return [_name(cell) for cell in cells[: extent(cells)]]
 
 
 def _is_rule(cells: Sequence[Any]) -> bool:
-    """The dashes that Markdown and database shells draw under a header."""
+    """Whether these are the dashes that Markdown and database shells draw under a header."""
     return all(is_blank(cell) or (isinstance(cell, str) and _RULE.fullmatch(cell)) for cell in cells)
 
 
@@ -72,8 +72,8 @@ def _is_numbers_beside(lead: str, cells: Sequence[Any]) -> bool:
     return bool(others) and not any(isinstance(cell, str) and _WORD.search(cell) for cell in others)
 
 
-def _check_width(record: Record, header: Record, width: int, name: str, delimiter: str | None) -> None:
-    cells = record.cells
+def _check_width(table: RawTable, header: Record, record: Record) -> None:
+    cells, width, delimiter = record.cells, len(table.columns), table.delimiter
     if delimiter and (len(cells) < width or (len(cells) > len(header.cells) and extent(cells) > width)):
         advice = (
             f"Put double quotes around a cell that holds {delimiter!r}"
@@ -81,12 +81,12 @@ def _check_width(record: Record, header: Record, width: int, name: str, delimite
             else "The row is cut short, or is a note, or a cell with a line break lacks its double quotes"
         )
         raise TableError(
-            f"{name}, line {record.number}: has {len(cells):,} cell{'s' * (len(cells) != 1)}, "
+            f"{table.place(record.number)}: has {len(cells):,} cell{'s' * (len(cells) != 1)}, "
             f"but the header on line {header.number} has {width:,}. {advice}"
         )
     # Notes further out are harmless. Right beside the table stands the rest of a cell that was split at its commas.
     if not is_blank(cells[width]):
         raise TableError(
-            f"{name}, {'line' if delimiter else 'row'} {record.number}: has {shown(cells[width])} in column "
+            f"{table.place(record.number)}: has {shown(cells[width])} in column "
             f"{width + 1:,}, which has no name. If it is a note, name the column; if it is part of a cell, join them"
         )

@@ -10,7 +10,7 @@ from decimal import Decimal
 from uuid import UUID
 
 from conformal_torch.io.tables.errors import CellError, shown
-from conformal_torch.io.tables.source import ABSENT
+from conformal_torch.io.tables.raw_table import ABSENT
 
 _GAPS = re.compile(r"[\s_]+")
 # Marks of zero width, which come along when a name is pasted from a web page or a chat.
@@ -48,7 +48,7 @@ def extent(cells: Sequence[object]) -> int:
 
 
 def as_text(value: object) -> str:
-    """Without outer spaces, with `\\n` for line ends and with composed accents. An empty cell gives `""`."""
+    """The cell's text, stripped, with `\\n` for line ends and with composed accents. An empty cell gives `""`."""
     if isinstance(value, str):
         if not value.isascii():
             # JSON can hold half an emoji, which no tokenizer or output file accepts.

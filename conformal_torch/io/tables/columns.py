@@ -3,11 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from conformal_torch.io.tables.cells import as_text, folded
 from conformal_torch.io.tables.errors import TableError, listed, shown, suggestion
-from conformal_torch.io.tables.source import Source
+from conformal_torch.io.tables.raw_table import RawTable
 
 Spec = str | Sequence[str]
 """A name, a pattern such as `logit_*`, several joined by commas, or a list of these."""
@@ -22,45 +23,56 @@ class Selection(NamedTuple):
     by_pattern: bool
 
 
-class Columns:
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._names = source.columns
+class ColumnFinder:
+    """A table's columns. They are named in any letter case; `*` is a wildcard and `a,b` names two."""
+
+    def __init__(self, raw: RawTable) -> None:
+        self.raw, self.name, self._names = raw, raw.name, raw.columns
+        self.columns = [name for name in raw.columns if name]
         self._positions: dict[str, list[int]] = defaultdict(list)
         for position, name in enumerate(self._names):
             if name:
                 self._positions[folded(name)].append(position)
-        self._found: dict[tuple[str, ...], Selection | str] = {}
+        self._found = cache(self._search)
 
     def has(self, spec: Spec) -> bool:
+        """Whether all of these columns exist."""
         return isinstance(self._find(spec), Selection)
 
-    def select(self, spec: Spec, advice: str = "") -> Selection:
+    def first(self, specs: Sequence[Spec]) -> Spec | None:
+        return next(filter(self.has, specs), None)
+
+    def select(self, spec: Spec) -> list[str]:
+        """The names as the file spells them."""
+        return [self._names[position] for position in self.find(spec).positions]
+
+    def suffixes(self, spec: Spec) -> list[str]:
+        """What `*` matches in each name: `cs.LG` for `logit_*` and `logit_cs.LG`. A plain name gives itself."""
+        return list(self.find(spec).suffixes)
+
+    def find(self, spec: Spec, advice: str = "") -> Selection:
         found = self._find(spec)
         if isinstance(found, str):
             raise self.missing(found, advice)
         return found
 
     def missing(self, name: str, advice: str = "") -> TableError:
-        source, names = self._source, [name for name in self._names if name]
+        raw, names = self.raw, self.columns
         if not names:
-            return TableError(f"{source.name}: is empty")
-        sentences = [f"{source.name}: has no column {name!r}{suggestion(name, names)}"]
-        if source.header_number in (None, 1):
+            return TableError(f"{raw.name}: is empty")
+        sentences = [f"{raw.name}: has no column {name!r}{suggestion(name, names)}"]
+        if raw.header_number in (None, 1):
             sentences.append(f"Its columns are {listed(names)}")
         else:
-            sentences.append(f"The header on {source.unit} {source.header_number} has {listed(names)}")
+            sentences.append(f"The header on {raw.unit} {raw.header_number} has {listed(names)}")
             sentences.append("If the header is elsewhere, give --header-row")
-        if source.delimiter and len(names) == 1 and re.search(r"\W", names[0]):
+        if raw.delimiter and len(names) == 1 and re.search(r"\W", names[0]):
             sentences.append("If that is several names, give --delimiter")
         return TableError(". ".join([*sentences, advice] if advice else sentences))
 
     def _find(self, spec: Spec) -> Selection | str:
         """The columns, or the part of `spec` that names none."""
-        key = (spec,) if isinstance(spec, str) else tuple(spec)
-        if key not in self._found:
-            self._found[key] = self._search(key)
-        return self._found[key]
+        return self._found((spec,) if isinstance(spec, str) else tuple(spec))
 
     def _search(self, spec: Sequence[str]) -> Selection | str:
         found: dict[int, str] = {}
@@ -83,11 +95,11 @@ class Columns:
         candidates = [position for position in alike if self._names[position] == name] or alike
         if len(candidates) > 1:
             numbers = " and ".join(str(position + 1) for position in candidates[:5])
-            raise TableError(f"{self._source.name}: columns {numbers} are each called {shown(name)}. Rename one")
+            raise TableError(f"{self.name}: columns {numbers} are each called {shown(name)}. Rename one")
         return candidates[0]
 
     def _matching(self, pattern: str) -> dict[int, str]:
         pieces = [_GAP.join(map(re.escape, re.split(r"[\s_]+", piece))) for piece in re.split(r"\*+", pattern)]
         expression = re.compile("(.*)".join(pieces), re.IGNORECASE | re.DOTALL)
-        matches = (expression.fullmatch(name) for name in self._names if name)
+        matches = map(expression.fullmatch, self.columns)
         return {self._named(match[0]): "".join(match.groups()).strip() or match[0] for match in matches if match}

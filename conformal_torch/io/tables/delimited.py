@@ -1,4 +1,4 @@
-"""CSV and TSV. The standard library splits the cells, because it alone lets an error name its line."""
+"""Reads CSV and TSV. The standard library splits the cells, because it alone lets an error name its line."""
 
 import csv
 import re
@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from conformal_torch.io.tables.cells import extent, filled
 from conformal_torch.io.tables.errors import TableError
-from conformal_torch.io.tables.header import find_header, headed_source, usual_names
+from conformal_torch.io.tables.header import find_header, load_below_header, usual_names
 from conformal_torch.io.tables.limits import HEAD_ROWS, MAX_ROW_CHARACTERS, row_too_long
 from conformal_torch.io.tables.lines import Lines
-from conformal_torch.io.tables.source import Record, Source
+from conformal_torch.io.tables.raw_table import RawTable, Record
 
 _DELIMITERS = "\t,;|"
 _SPELLED = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
@@ -19,7 +19,7 @@ _QUOTED_WITH_BACKSLASHES = r'"(?:[^"\\]++|\\.)*+"'
 _QUOTED = r'"(?:[^"]++|"")*+"'
 
 
-def read_delimited(lines: Lines, delimiter: str | None, header_row: int | None) -> Source:
+def read_delimited(lines: Lines, delimiter: str | None, header_row: int | None) -> RawTable:
     # The module's own limit of 128 KiB is below a long document. Ours is applied in `_records`.
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
     if hint := _EXCEL_HINT.fullmatch("".join(lines.peek(1))):
@@ -32,7 +32,7 @@ def read_delimited(lines: Lines, delimiter: str | None, header_row: int | None) 
     delimiter = _SPELLED.get(delimiter.lower(), delimiter)
     if len(delimiter) != 1 or delimiter in '"\r\n':
         raise TableError(f"--delimiter must be one character or 'tab', but is {delimiter!r}")
-    return headed_source(lines.name, _records(lines, delimiter), header_row, delimiter=delimiter)
+    return load_below_header(RawTable(lines.name, "line", delimiter), _records(lines, delimiter), header_row)
 
 
 def _fit(sample: list[str], delimiter: str) -> tuple[bool, bool, float, int]:
@@ -49,7 +49,7 @@ def _fit(sample: list[str], delimiter: str) -> tuple[bool, bool, float, int]:
 
 
 def _records(lines: Lines, delimiter: str) -> Iterator[Record]:
-    """Rows of text. A stray quote never swallows the rows after it."""
+    """Yields the rows as text. A stray quote never swallows the rows after it."""
     mark = re.escape(delimiter)
     cell = rf'(?: *+{_QUOTED}[^\S{mark}\r\n]*+|(?! *")[^{mark}\r\n]*+)'
     well_quoted = re.compile(rf"{cell}(?:{mark}{cell})*+[\r\n]*")
@@ -96,7 +96,7 @@ def _swallows_rows(raw: list[str], cells: list[str], delimiter: str) -> bool:
 
 
 def _split_literally(line: str, delimiter: str, name: str, number: int) -> list[str]:
-    """A line whose quotes break the rules. They then count only where they enclose a whole cell.
+    """Splits a line whose quotes break the rules. They then count only where they enclose a whole cell.
 
     Much TSV has no quoting at all, ASRS exports do not double the quotes inside a cell, Spark and MySQL put a backslash
     before them, and people type cells such as `"Mayday" he said`. A CSV cell that is left open is refused.

@@ -1,6 +1,7 @@
 """What goes wrong in a table, and how values appear in the message."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -10,6 +11,17 @@ class TableError(ValueError):
 
 class CellError(ValueError):
     """A fault in one value, raised by code that does not know where the value stands."""
+
+
+@contextmanager
+def refusing(message: str, *errors: type[Exception]) -> Iterator[None]:
+    """Turns a library's `errors` into a `TableError` that gives `message` and the library's words."""
+    try:
+        yield
+    except TableError:
+        raise
+    except errors as error:
+        raise TableError(f"{message} ({str(error).strip()})") from None
 
 
 def shown(value: object) -> str:

@@ -4,9 +4,9 @@ Columns are only ever chosen by name, so a wrong guess here ends in a missing co
 """
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
+from statistics import multimode
 from typing import Any
 
 from conformal_torch.io.tables import asrs
@@ -14,7 +14,7 @@ from conformal_torch.io.tables.body import body
 from conformal_torch.io.tables.cells import Unreadable, as_text, extent, filled, folded, is_blank
 from conformal_torch.io.tables.errors import TableError
 from conformal_torch.io.tables.limits import HEAD_ROWS, check_columns
-from conformal_torch.io.tables.source import Record, Source, record_source, take
+from conformal_torch.io.tables.raw_table import RawTable, Record, take
 
 _COLUMNS_SEEN = 200
 _USUAL_NAME = re.compile(
@@ -34,7 +34,7 @@ def find_header(rows: Sequence[Sequence[Any]]) -> int:
     counts = [filled(row[:_COLUMNS_SEEN]) for row in rows]
     extents = [extent(row[:_COLUMNS_SEEN]) for row in rows]
     # From the lower half, which titles and notes do not reach.
-    typical_count, typical_extent = _typical(counts[len(rows) // 2 :]), _typical(extents[len(rows) // 2 :])
+    typical_count, typical_extent = (max(multimode(sizes[len(rows) // 2 :])) for sizes in (counts, extents))
     wide = [index for index, count in enumerate(counts) if 2 * count > typical_count]
     for index in wide:
         if usual_names(rows[index]) >= min(2, counts[index]) and (counts[index] > 1 or max(counts[index:]) == 1):
@@ -52,12 +52,8 @@ def _completes(upper: Sequence[Any], lower: Sequence[Any]) -> bool:
     return usual_names([above for above, below in zip(upper, lower, strict=False) if above == below]) > 1
 
 
-def _typical(counts: Sequence[int]) -> int:
-    return max(Counter(counts).items(), key=lambda item: (item[1], item[0]))[0]
-
-
 def _is_note(cells: Sequence[Any]) -> bool:
-    """Such as `Exported:, 2024-05-01`."""
+    """Whether the row is a note, such as `Exported:, 2024-05-01`."""
     return isinstance(cells[0], str) and cells[0].rstrip().endswith(":")
 
 
@@ -66,7 +62,7 @@ def _has_number(cells: Sequence[Any]) -> bool:
 
 
 def _is_commented(name: str) -> bool:
-    """As `numpy.savetxt` writes a header."""
+    """Whether the name begins with the `#` that `numpy.savetxt` puts before a header."""
     return name.startswith("# ") or (name.startswith("#") and usual_names([name[1:]]) > 0)
 
 
@@ -74,11 +70,8 @@ def _names(cells: Sequence[Any]) -> list[str]:
     return ["" if isinstance(cell, Unreadable) else as_text(cell) for cell in cells]
 
 
-def headed_source(
-    name: str, records: Iterator[Record], header_row: int | None, *, delimiter: str | None = None
-) -> Source:
-    """The table in `records`, which come from a sheet unless there is a `delimiter`."""
-    unit = "line" if delimiter else "row"
+def load_below_header(table: RawTable, records: Iterator[Record], header_row: int | None) -> RawTable:
+    """Gives `table` its columns and rows. The `records` come from a sheet unless it has a delimiter."""
     records = (record for record in records if not all(map(is_blank, record.cells)))
     above: list[Record] = []
     if header_row is not None:
@@ -89,13 +82,13 @@ def headed_source(
             above = [record]
     head = take(records, HEAD_ROWS, at_least=3)
     if header_row is not None and (not head or head[0].number != header_row):
-        raise TableError(f"{name}, {unit} {header_row}: is empty, but --header-row names it as the header")
+        raise TableError(f"{table.place(header_row)}: is empty, but --header-row names it as the header")
     if not head:
-        return record_source(name, [], iter(()), unit)
+        return table
 
     head = above + head
     position = len(above) if header_row is not None else find_header([record.cells for record in head])
-    check_columns(len(head[position].cells), f"{name}, {unit} {head[position].number}")
+    check_columns(len(head[position].cells), table.place(head[position].number))
     header = head[position : position + 1]
     columns = _names(header[0].cells)
     for upper in range(max(position - 1, 0), min(position + 1, len(head) - 1)):
@@ -104,14 +97,10 @@ def headed_source(
             header, position, columns = head[upper : upper + 2], upper + 1, asrs.column_names(sections, names)
             break
 
-    columns = columns[: extent(columns)]
-    if delimiter and columns and _is_commented(columns[0]):
+    columns, below = columns[: extent(columns)], head[position + 1 :]
+    if table.delimiter and columns and _is_commented(columns[0]):
         columns[0] = columns[0][1:].strip()
-    elif (
-        delimiter == " " and columns[:1] == ["#"] and all(len(row.cells) < len(columns) for row in head[position + 1 :])
-    ):
+    elif table.delimiter == " " and columns[:1] == ["#"] and all(len(row.cells) < len(columns) for row in below):
         del columns[0]
-    rows = body(chain(head[position + 1 :], records), header, len(columns), name, delimiter)
-    source = record_source(name, columns, rows, unit)
-    source.header_number, source.delimiter = header[-1].number, delimiter
-    return source
+    table.columns, table.header_number = columns, header[-1].number
+    return table.load(body(table, header, chain(below, records)))

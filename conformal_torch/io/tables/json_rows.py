@@ -9,20 +9,21 @@ from conformal_torch.io.tables.cells import as_text, folded
 from conformal_torch.io.tables.errors import TableError, shown
 from conformal_torch.io.tables.limits import HEAD_ROWS, MAX_JSON_ARRAY_CHARACTERS, check_columns
 from conformal_torch.io.tables.lines import Lines
-from conformal_torch.io.tables.source import ABSENT, Record, Source, record_source, take
+from conformal_torch.io.tables.raw_table import ABSENT, RawTable, Record, take
 
 # Not strict, so that a tab typed inside a text is accepted.
 _DECODER = json.JSONDecoder(strict=False)
 
 
-def read_json_lines(lines: Lines) -> Source:
+def read_json_lines(lines: Lines) -> RawTable:
     records = (
         Record(lines.number, [_decode(line, lines.name, lines.number)], len(line)) for line in lines if line.strip()
     )
-    return _keyed_source(lines.name, records, "line")
+    return _keyed(RawTable(lines.name, "line"), records)
 
 
-def read_json_array(lines: Lines) -> Source:
+def read_json_array(lines: Lines) -> RawTable:
+    lines.limit = MAX_JSON_ARRAY_CHARACTERS
     parts, characters = [], 0
     for line in lines:
         parts.append(line)
@@ -34,7 +35,7 @@ def read_json_array(lines: Lines) -> Source:
             )
     rows = _decode("".join(parts), lines.name, 1)
     records = (Record(number, [row], characters // len(rows)) for number, row in enumerate(rows, 1))
-    return _keyed_source(lines.name, records, "row")
+    return _keyed(RawTable(lines.name, "row"), records)
 
 
 def _decode(text: str, name: str, first_line: int) -> Any:
@@ -48,32 +49,27 @@ def _decode(text: str, name: str, first_line: int) -> Any:
         raise TableError(f"{name}, line {first_line}: has a number too long or lists nested too deeply") from None
 
 
-def _keyed_source(name: str, records: Iterator[Record], unit: str) -> Source:
+def _keyed(table: RawTable, records: Iterator[Record]) -> RawTable:
     """Each record holds one decoded row. The columns are the keys of the first rows."""
 
     def keyed(record: Record) -> dict[str, Any]:
         row = record.cells[0]
         if not isinstance(row, dict):
-            raise TableError(f"{name}, {unit} {record.number}: holds {shown(row)}, not an object with named values")
+            raise TableError(f"{table.place(record.number)}: holds {shown(row)}, not an object with named values")
         return row
 
     head = take(records, HEAD_ROWS)
-    keys: dict[str, None] = {}
-    spellings: set[str] = set()
+    keys: dict[str, str] = {}  # Each with its folded form.
     for record in head:
-        new = [key for key in keyed(record) if key not in keys and folded(key) not in spellings]
-        keys.update(dict.fromkeys(new))
-        spellings.update(map(folded, new))
-        check_columns(len(keys), f"{name}, {unit} {record.number}")
-    forms = {key: folded(key) for key in keys}
+        spellings = set(keys.values())
+        keys |= {key: folded(key) for key in keyed(record) if key not in keys and folded(key) not in spellings}
+        check_columns(len(keys), table.place(record.number))
 
     def aligned(record: Record) -> Record:
         row = keyed(record)
-        try:
-            cells = [row[key] for key in keys]
-        except KeyError:
-            respelled = {folded(key): value for key, value in row.items() if key not in keys}
-            cells = [row[key] if key in row else respelled.get(form, ABSENT) for key, form in forms.items()]
+        respelled = {folded(key): value for key, value in row.items() if key not in keys}
+        cells = [row[key] if key in row else respelled.get(form, ABSENT) for key, form in keys.items()]
         return Record(record.number, cells, max(record.characters, len(cells)))
 
-    return record_source(name, [as_text(key) for key in keys], map(aligned, chain(head, records)), unit)
+    table.columns = [as_text(key) for key in keys]
+    return table.load(map(aligned, chain(head, records)))

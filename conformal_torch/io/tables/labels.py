@@ -5,7 +5,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import compress
 from typing import Any
 
@@ -24,14 +24,16 @@ _REMEMBERED_CELLS, _LONGEST_REMEMBERED = 4096, 1000
 _NOTHING = ("none", "nan", "na", "n/a", "null", "-")
 
 
+@lru_cache(_REMEMBERED_CELLS)
+def _mark(text: str) -> bool | None:
+    return True if _ON.fullmatch(text) else False if _OFF.fullmatch(text) else None
+
+
 def is_on(value: Any) -> bool:
-    """A cell of a 0/1 column. People mark the ones and leave the rest empty."""
-    text = as_text(value)
-    if _ON.fullmatch(text):
-        return True
-    if _OFF.fullmatch(text):
-        return False
-    raise unexpected(value, "0 or 1")
+    """Whether a cell of a 0/1 column is marked. People mark the ones and leave the rest empty."""
+    if (mark := _mark(as_text(value))) is None:
+        raise unexpected(value, "0 or 1")
+    return mark
 
 
 def are_marks(cells: Sequence[Any]) -> bool:
@@ -45,7 +47,7 @@ def are_marks(cells: Sequence[Any]) -> bool:
 def is_name(value: Any) -> bool:
     """Whether a cell holds a word, and so belongs to no 0/1 column."""
     text = as_text(value) if isinstance(value, str) else ""
-    return any(map(str.isalpha, text)) and not _ON.fullmatch(text) and not _OFF.fullmatch(text)
+    return any(map(str.isalpha, text)) and _mark(text) is None
 
 
 class Vocabulary:
@@ -54,7 +56,7 @@ class Vocabulary:
     def __init__(self, names: Sequence[str]) -> None:
         self.names = list(names)
         self.index = {name: position for position, name in enumerate(self.names)}
-        self._most_parts: dict[str, int] = {}
+        self._most_parts = cache(lambda separator: 1 + max((name.count(separator) for name in self.names), default=0))
         self._alike: dict[str, list[str]] = defaultdict(list)
         for name in self.names:
             self._alike[folded(name)].append(name)
@@ -78,12 +80,10 @@ class Vocabulary:
 
     def parse(self, text: str, separator: str) -> list[str]:
         """Splits at `separator`, except inside a known name. Unknown parts are returned as they are."""
-        if separator not in self._most_parts:
-            self._most_parts[separator] = 1 + max((name.count(separator) for name in self.names), default=0)
         parts = text.split(separator)
         names, start = [], 0
         while start < len(parts):
-            ends = range(min(start + self._most_parts[separator], len(parts)), start + 1, -1)
+            ends = range(min(start + self._most_parts(separator), len(parts)), start + 1, -1)
             end = next((end for end in ends if self.find(separator.join(parts[start:end]).strip())), start + 1)
             names.append(separator.join(parts[start:end]).strip())
             start = end

@@ -7,7 +7,7 @@ MAX_COLUMNS = 250_000
 MAX_JSON_ARRAY_CHARACTERS = 256_000_000
 MAX_SHEET_ROWS = 1_048_576
 MAX_WORKBOOK_BYTES = 2_000_000_000
-"""After unpacking."""
+"""A workbook's size is counted after unpacking."""
 
 HEAD_ROWS = 100
 """The rows that are read ahead, to find the header, the delimiter, the decimal mark and the label separator."""

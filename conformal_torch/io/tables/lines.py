@@ -1,6 +1,9 @@
 """A text file's lines, numbered and bounded in length."""
 
+import codecs
+import gzip
 import io
+import zlib
 from collections import deque
 from collections.abc import Sequence
 from typing import BinaryIO
@@ -8,7 +11,7 @@ from typing import BinaryIO
 from conformal_torch.io.tables.errors import TableError
 from conformal_torch.io.tables.limits import BATCH_CHARACTERS, MAX_ROW_CHARACTERS, row_too_long
 
-_MISREAD_MARK = "\ufeff".encode().decode("cp1252")
+GZIP_ERRORS = EOFError, gzip.BadGzipFile, zlib.error
 
 
 class Lines:
@@ -16,7 +19,8 @@ class Lines:
 
     def __init__(self, stream: BinaryIO, name: str, encoding: str) -> None:
         try:
-            self._text = io.TextIOWrapper(stream, encoding=encoding, newline="")
+            encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+            self.text = io.TextIOWrapper(stream, encoding=encoding, newline="")
         except LookupError:
             raise TableError(f"{encoding!r} is not an encoding; try --encoding cp1252 or --encoding utf-16") from None
         self.name = name
@@ -49,21 +53,22 @@ class Lines:
     def _read(self) -> str:
         number = self.number + len(self._ahead) + 1
         try:
-            line = self._text.readline(self.limit + 1)
+            line = self.text.readline(self.limit + 1)
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):
                 number += error.object[: error.start].count(b"\n")  # Text is decoded some lines ahead.
             raise self._undecodable(number) from None
+        except GZIP_ERRORS as error:
+            raise TableError(f"{self.name}: the gzip file is damaged or cut short ({error})") from None
         if len(line) > self.limit:
             raise row_too_long(f"{self.name}, line {number}")
         if number == 1 and "\0" in line:
             raise self._undecodable(number)
-        # Files that were joined end to end have a byte-order mark in the middle too, and `copy` on Windows ends them
-        # with a Ctrl-Z.
-        return line.removeprefix("\ufeff").removeprefix(_MISREAD_MARK).removesuffix("\x1a")
+        return line
 
     def _undecodable(self, number: int) -> TableError:
         return TableError(
-            f"{self.name}, line {number}: is not {self._text.encoding} text. Name the file's encoding, such as "
-            '--encoding cp1252 for a CSV file from Excel on Windows, or --encoding utf-16 for its "Unicode text"'
+            f"{self.name}, line {number}: is not {self.text.encoding.removesuffix('-sig')} text. Name the file's "
+            "encoding, such as --encoding cp1252 for a CSV file from Excel on Windows, or --encoding utf-16 for its "
+            '"Unicode text". If it is no text at all, save it as CSV, JSON Lines, Parquet or xlsx, plain or gzipped'
         )

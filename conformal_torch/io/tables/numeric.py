@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from conformal_torch.io.tables.cells import as_text, unexpected
 from conformal_torch.io.tables.errors import CellError, shown
 from conformal_torch.io.tables.printed import unwrapped
+from conformal_torch.io.tables.raw_table import RawTable
 
 _EMPTY = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "<na>", "\\n"}
 _WORDS = {"true": 1.0, "false": 0.0}
@@ -44,39 +45,35 @@ def _tidied(text: str) -> str:
 class NumberReader:
     """Keeps one decimal mark for a whole table, learned from the first number that can be read only one way."""
 
-    def __init__(self, decimal: str | None, delimiter: str | None, first_cells: Callable[[], Iterable[Any]]) -> None:
-        self._mark = decimal
+    def __init__(self, decimal: str | None, table: RawTable) -> None:
+        self.mark, self._table = decimal, table
         self._currency: str | None = None
-        self._delimiter, self._first_cells = delimiter, first_cells
-
-    @property
-    def settled(self) -> bool:
-        return self._mark is not None
 
     def learn(self, values: Iterable[Any]) -> None:
         for value in values:
-            if self._mark is not None:
+            if self.mark is not None:
                 return
             if isinstance(value, str) and ("." in value or "," in value):
                 text = _tidied(value)
                 fitting = [mark for mark, form in _WRITTEN_WITH.items() if form.fullmatch(text)]
                 if len(fitting) == 1:
-                    self._mark = fitting[0]
+                    self.mark = fitting[0]
 
     def _doubts_points(self) -> bool:
         """Semicolons, and decimal commas in any column, come from places where 1.234 may be more than a thousand."""
-        if self._delimiter in (",", ";"):
-            return self._delimiter == ";"
-        return any(isinstance(cell, str) and _DECIMAL_COMMA.fullmatch(cell) for cell in self._first_cells())
+        if self._table.delimiter in (",", ";"):
+            return self._table.delimiter == ";"
+        cells = self._table.head.cells(range(len(self._table.columns)))
+        return any(isinstance(cell, str) and _DECIMAL_COMMA.fullmatch(cell) for cell in cells)
 
     def at_once(self, values: Sequence[Any]) -> np.ndarray | None:
-        """Plain numbers in one call, or `None` if some value needs `one`."""
+        """Reads plain numbers in one call, or gives `None` if some value needs `one`."""
         kinds = set(map(type, values))
         if kinds == {str}:
             joined = "\0".join(values)
-            if "_" in joined or (self._mark != "." and "." in joined):
+            if "_" in joined or (self.mark != "." and "." in joined):
                 return None
-            if self._mark == ",":
+            if self.mark == ",":
                 values = [value.replace(",", ".") for value in values]
         elif not kinds <= {float, int}:
             return None
@@ -86,7 +83,7 @@ class NumberReader:
             return None
 
     def one(self, value: Any) -> float:
-        """NaN for an empty cell."""
+        """Reads one value, which is NaN if the cell is empty."""
         if value is None:
             return math.nan
         if isinstance(value, int | float | Decimal):
@@ -100,14 +97,14 @@ class NumberReader:
             return _WORDS[text.lower()]
         if text.lower().lstrip("+-") in ("inf", "infinity"):
             return float(text)
-        if self._mark is None and _EITHER_WAY.fullmatch(text):
+        if self.mark is None and _EITHER_WAY.fullmatch(text):
             if "," in text or self._doubts_points():
                 raise CellError(
                     f"holds {shown(value)}, whose {'comma' if ',' in text else 'point'} may mark decimals or "
                     "thousands. Give the decimal mark: --decimal , or --decimal ."
                 )
-            self._mark = "."
-        mark = self._mark or "."
+            self.mark = "."
+        mark = self.mark or "."
         if not _WRITTEN_WITH[mark].fullmatch(text):
             if _WRITTEN_WITH[_OTHER[mark]].fullmatch(text):
                 raise CellError(f"holds {shown(value)}, but the table's decimal mark is {mark!r}")
@@ -123,7 +120,7 @@ class NumberReader:
 
 
 def _hundredth(plain: str) -> float:
-    """Rounded once, so that 12.3% is the same number as 0.123."""
+    """Divides by 100 and rounds once, so that 12.3% is the same number as 0.123."""
     return float(plain) / 100 if "e" in plain.lower() else float(plain + "e-2")
 
 

@@ -1,7 +1,6 @@
-"""Parquet, a few pages at a time."""
+"""Reads Parquet, a few pages at a time."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from itertools import chain
 from typing import Any, BinaryIO
 
@@ -10,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from conformal_torch.io.tables.cells import Unreadable, as_text
-from conformal_torch.io.tables.errors import TableError
+from conformal_torch.io.tables.errors import refusing
 from conformal_torch.io.tables.limits import (
     BATCH_CHARACTERS,
     HEAD_ROWS,
@@ -18,7 +17,7 @@ from conformal_torch.io.tables.limits import (
     check_columns,
     row_too_long,
 )
-from conformal_torch.io.tables.source import Block, RecordBlock, Source
+from conformal_torch.io.tables.raw_table import Block, RawTable
 
 
 def _values(array: pa.Array) -> list[Any]:
@@ -31,7 +30,7 @@ def _values(array: pa.Array) -> list[Any]:
         return [value for row in range(len(array)) for value in _values(array.slice(row, 1))]
 
 
-class _ArrowBlock:
+class _ArrowBlock(Block):
     def __init__(self, batch: pa.RecordBatch, first: int) -> None:
         self.numbers = range(first, first + batch.num_rows)
         self._batch = batch
@@ -58,16 +57,8 @@ def _is_numeric(kind: pa.DataType) -> bool:
     return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind))
 
 
-@contextmanager
-def _reporting_damage(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError) as error:
-        raise TableError(f"{name}: the Parquet file is damaged or cut short ({str(error).strip()})") from None
-
-
 def _row_bytes(file: pq.ParquetFile) -> int:
-    """About the size of a row in memory. Not from the columns' metadata: if that is damaged, pyarrow aborts."""
+    """Estimates the size of a row in memory. Not from the columns' metadata: if that is damaged, pyarrow aborts."""
     first = next(file.iter_batches(1, use_threads=False), None)
     if first is None:
         return 1
@@ -76,26 +67,26 @@ def _row_bytes(file: pq.ParquetFile) -> int:
     return max(decoded, group.total_byte_size // max(group.num_rows, 1)) + 1
 
 
-def read_parquet(stream: BinaryIO, name: str) -> Source:
-    with _reporting_damage(name):
-        # Without a buffer size a whole row group is read at once, and that is often the whole file.
-        file = pq.ParquetFile(stream, buffer_size=1 << 14, pre_buffer=False)
-        columns = [as_text(column) for column in file.schema_arrow.names]
-    check_columns(len(columns), name)
-    with _reporting_damage(name):
-        most_rows = max(4 * BATCH_CHARACTERS // _row_bytes(file), 1)
+class ParquetTable(RawTable):
+    def __init__(self, stream: BinaryIO, name: str) -> None:
+        super().__init__(name, "row")
+        self._damage = f"{name}: the Parquet file is damaged or cut short"
+        with refusing(self._damage, pa.ArrowException, OSError):
+            # Without a buffer size a whole row group is read at once, and that is often the whole file.
+            self._file = pq.ParquetFile(stream, buffer_size=1 << 14, pre_buffer=False)
+            self.columns = [as_text(column) for column in self._file.schema_arrow.names]
+            check_columns(len(self.columns), name)
+            self._most_rows = max(4 * BATCH_CHARACTERS // _row_bytes(self._file), 1)
+        self.head = next(self.blocks(HEAD_ROWS), self.head)
 
-    def blocks(rows: int) -> Iterator[Block]:
+    def blocks(self, rows: int) -> Iterator[Block]:
         first = 1
-        with _reporting_damage(name):
-            for batch in file.iter_batches(min(rows, most_rows), use_threads=False):
-                if batch.nbytes > MAX_ROW_CHARACTERS:
-                    _check_rows(batch, first, name)
+        with refusing(self._damage, pa.ArrowException, OSError):
+            for batch in self._file.iter_batches(min(rows, self._most_rows), use_threads=False):
+                _check_rows(batch, first, self.name)
                 if batch.num_rows:
                     yield _ArrowBlock(batch, first)
                 first += batch.num_rows
-
-    return Source(name, columns, next(blocks(HEAD_ROWS), RecordBlock([])), blocks, "row")
 
 
 def _check_rows(batch: pa.RecordBatch, first: int, name: str) -> None:

@@ -4,47 +4,35 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from conformal_torch.io.tables.batch import Batch
-from conformal_torch.io.tables.columns import Spec
+from conformal_torch.io.tables.batch import Batch, Reading
+from conformal_torch.io.tables.columns import ColumnFinder
 from conformal_torch.io.tables.errors import TableError
-from conformal_torch.io.tables.formats import open_source
-from conformal_torch.io.tables.reading import Reading
+from conformal_torch.io.tables.formats import open_raw_table
+from conformal_torch.io.tables.label_columns import has_labels
+from conformal_torch.io.tables.raw_table import RawTable
 
 
-class Table:
-    """Made by `open_table`. Columns are named in any letter case; `*` is a wildcard and `a,b` names two."""
+class Table(ColumnFinder):
+    """An open table, as `open_table` gives it."""
 
-    def __init__(self, reading: Reading) -> None:
-        self.name = reading.source.name
-        self.columns = [name for name in reading.source.columns if name]
-        self._reading = reading
+    def __init__(self, raw: RawTable, decimal: str | None, stack: ExitStack) -> None:
+        super().__init__(raw)
+        self._reading = Reading(self, decimal, stack)
         self._started = False
-
-    def has(self, columns: Spec) -> bool:
-        """Whether all of these columns exist."""
-        return self._reading.columns.has(columns)
 
     def has_labels(self, known: Sequence[str]) -> bool:
         """Whether `Batch.labels` finds its columns unasked."""
-        return self._reading.has_labels(known)
-
-    def select(self, columns: Spec) -> list[str]:
-        """The names as the file spells them."""
-        return [self._reading.source.columns[position] for position in self._reading.columns.select(columns).positions]
-
-    def suffixes(self, columns: Spec) -> list[str]:
-        """What `*` matches in each name: `cs.LG` for `logit_*` and `logit_cs.LG`. A plain name gives itself."""
-        return list(self._reading.columns.select(columns).suffixes)
+        return has_labels(self, known)
 
     def batches(self, size: int = 1024) -> Iterator[Batch]:
-        """Every row once, in order, `size` at a time, or fewer where rows are very long."""
+        """Yields every row once, in order, `size` at a time, or fewer where rows are very long."""
         if size < 1:
             raise ValueError(f"the batch size must be at least 1, but is {size}")
         if self._started:
             raise RuntimeError(f"{self.name} was already read; open it again for a second pass")
         self._started = True
         rows = 0
-        for block in self._reading.source.blocks(size):
+        for block in self.raw.blocks(size):
             yield Batch(self._reading, block, rows)
             rows += len(block.numbers)
 
@@ -76,7 +64,5 @@ def open_table(
     if decimal not in (None, ".", ","):
         raise TableError(f"--decimal must be '.' or ',', but is {decimal!r}")
     with ExitStack() as stack:
-        source = open_source(
-            path, stack, encoding=encoding or "utf-8", delimiter=delimiter, sheet=sheet, header_row=header_row
-        )
-        yield Table(Reading(source, decimal, stack))
+        raw = open_raw_table(os.fspath(path), stack, encoding or "utf-8", delimiter, sheet, header_row)
+        yield Table(raw, decimal, stack)

@@ -1,36 +1,37 @@
-"""One sheet of an xlsx workbook, row by row."""
+"""Reads one sheet of an xlsx workbook, row by row."""
 
 import re
 import warnings
-import zipfile
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import islice
-from typing import Any, BinaryIO
+from itertools import count, islice
+from typing import IO, Any, BinaryIO
 
 from openpyxl.reader.excel import ExcelReader
+from openpyxl.utils.cell import range_boundaries
 from openpyxl.utils.escape import unescape
+from openpyxl.xml.functions import iterparse
 
 from conformal_torch.io.tables.cells import PaddedNumber, Unreadable, filled, folded
-from conformal_torch.io.tables.errors import TableError, listed, shown
-from conformal_torch.io.tables.header import find_header, headed_source, usual_names
+from conformal_torch.io.tables.errors import TableError, listed, refusing, shown
+from conformal_torch.io.tables.header import find_header, load_below_header, usual_names
 from conformal_torch.io.tables.limits import HEAD_ROWS, MAX_SHEET_ROWS, MAX_WORKBOOK_BYTES
-from conformal_torch.io.tables.sheet_marks import SheetMarks, find_marks
-from conformal_torch.io.tables.source import Record, Source
+from conformal_torch.io.tables.raw_table import RawTable, Record
 
 _PADDED_FORMAT = re.compile(r"00+(?:\.(0+))?")
 _NO_RESULT = Unreadable("a formula with no saved result. Open the workbook in a spreadsheet program and save it")
 
 
-def read_workbook(stream: BinaryIO, name: str, sheet: str | None, header_row: int | None, stack: ExitStack) -> Source:
-    with _reporting_damage(name), zipfile.ZipFile(stream) as archive:
-        size = sum(part.file_size for part in archive.infolist())
-    if size > MAX_WORKBOOK_BYTES:
-        raise TableError(f"{name}: unpacks to {size:,} bytes, and the limit is {MAX_WORKBOOK_BYTES:,}. Save it as CSV")
+def read_workbook(stream: BinaryIO, name: str, sheet: str | None, header_row: int | None, stack: ExitStack) -> RawTable:
     with _reporting_damage(name):
         # What `load_workbook` does, but the reader also knows which part of the archive holds each sheet.
         reader = ExcelReader(stream, read_only=True, data_only=True, keep_links=False)
-        stack.enter_context(reader.archive)
+        size = sum(part.file_size for part in stack.enter_context(reader.archive).infolist())
+        if size > MAX_WORKBOOK_BYTES:
+            raise TableError(
+                f"{name}: unpacks to {size:,} bytes, and the limit is {MAX_WORKBOOK_BYTES:,}. Save it as CSV"
+            )
         reader.read()
         parts = {each.name: link.target for each, link in reader.parser.find_sheets()}
     sheets = reader.wb.worksheets
@@ -38,21 +39,18 @@ def read_workbook(stream: BinaryIO, name: str, sheet: str | None, header_row: in
     if len(sheets) > 1:
         name = f"{name}, sheet {shown(chosen.title)}"
     with _reporting_damage(name), reader.archive.open(parts[chosen.title]) as xml:
-        marks = find_marks(xml)
-    return headed_source(name, _as_shown(_records(chosen, name), marks), header_row)
+        hidden = _HiddenValues(xml)
+    return load_below_header(RawTable(name, "row"), hidden.filled_in(_records(chosen, name)), header_row)
 
 
 @contextmanager
 def _reporting_damage(name: str) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings():
-            # About styles and extensions that would be lost if the workbook were saved again.
-            warnings.filterwarnings("ignore", module="openpyxl")
-            yield
-    except Exception as error:  # Damage raises whatever zipfile, zlib or the XML parser happens to.
-        raise TableError(
-            f"{name}: is a zip file, but not a whole xlsx workbook ({error}). Unpack it, or save it as .xlsx or CSV"
-        ) from None
+    message = f"{name}: is a zip file, but not a whole xlsx workbook. Unpack it, or save it as .xlsx or CSV"
+    # Damage raises whatever zipfile, zlib or the XML parser happens to.
+    with refusing(message, Exception), warnings.catch_warnings():
+        # About styles and extensions that would be lost if the workbook were saved again.
+        warnings.filterwarnings("ignore", module="openpyxl")
+        yield
 
 
 def _named(sheets: list[Any], wanted: str, name: str) -> Any:
@@ -88,32 +86,48 @@ def _rank(sheet: Any, name: str) -> tuple[bool, bool, bool]:
 
 def _records(sheet: Any, name: str) -> Iterator[Record]:
     sheet.reset_dimensions()  # Some programs state a wrong size, which would cut rows off.
-    rows = enumerate(sheet.iter_rows(), 1)
-    while True:
+    rows = sheet.iter_rows()
+    for number in count(1):
         with _reporting_damage(name):
-            some = [(number, [_value(cell) for cell in row]) for number, row in islice(rows, 16)]
-        if not some:
-            return
-        for number, cells in some:
-            if number > MAX_SHEET_ROWS:
-                raise TableError(f"{name}: goes beyond row {MAX_SHEET_ROWS:,}, the last of a sheet. Save it as CSV")
-            yield Record(number, cells, sum(len(cell) if isinstance(cell, str) else 8 for cell in cells))
+            if (row := next(rows, None)) is None:
+                return
+            cells = [_value(cell) for cell in row]
+        if number > MAX_SHEET_ROWS:
+            raise TableError(f"{name}: goes beyond row {MAX_SHEET_ROWS:,}, the last of a sheet. Save it as CSV")
+        yield Record(number, cells, sum(len(cell) if isinstance(cell, str) else 8 for cell in cells))
 
 
-def _as_shown(records: Iterator[Record], marks: SheetMarks) -> Iterator[Record]:
-    """A merged cell's value counts in each of its rows."""
-    merged: dict[int, tuple[int, object]] = {}
-    for record in records:
-        number, cells = record.number, record.cells
-        for column in marks.no_result.get(number, ()):
-            _put(cells, column, _NO_RESULT)
-        merged = {column: span for column, span in merged.items() if span[0] >= number}
-        if merged and filled(cells):  # Else the merge only makes one row taller.
-            for column, (_, value) in merged.items():
-                _put(cells, column, value)
-        for column, last in marks.merged.get(number, {}).items():
-            merged[column] = last, cells[column] if column < len(cells) else None
-        yield record
+class _HiddenValues:
+    """The cells that look empty to a streaming reader but are not: merged ones, and formulas with no result."""
+
+    def __init__(self, xml: IO[bytes]) -> None:
+        self._last_rows: dict[int, dict[int, int]] = defaultdict(dict)  # Of merged cells, by first row and column.
+        self._no_result: dict[int, list[int]] = defaultdict(list)  # The columns, by row.
+        for _, element in iterparse(xml):
+            if element.tag.endswith("}mergeCell"):
+                column, row, _, last_row = range_boundaries(element.get("ref"))
+                self._last_rows[row][column - 1] = last_row
+            elif element.tag.endswith("}row"):
+                for cell in element.iterfind("{*}c[@r]/{*}f/.."):
+                    if cell.get("t") != "str" and not cell.findtext("{*}v"):  # The result may be the empty text.
+                        column, row, _, _ = range_boundaries(cell.get("r"))
+                        self._no_result[row].append(column - 1)
+                element.clear()
+
+    def filled_in(self, records: Iterator[Record]) -> Iterator[Record]:
+        """Yields the records as the sheet shows them, so a merged cell's value counts in each of its rows."""
+        merged: dict[int, tuple[int, object]] = {}
+        for record in records:
+            number, cells = record.number, record.cells
+            for column in self._no_result.get(number, ()):
+                _put(cells, column, _NO_RESULT)
+            merged = {column: span for column, span in merged.items() if span[0] >= number}
+            if merged and filled(cells):  # Else the merge only makes one row taller.
+                for column, (_, value) in merged.items():
+                    _put(cells, column, value)
+            for column, last in self._last_rows.get(number, {}).items():
+                merged[column] = last, cells[column] if column < len(cells) else None
+            yield record
 
 
 def _put(cells: list[Any], column: int, value: object) -> None:
