@@ -16,7 +16,14 @@ class Interactions:
 
 class Batch:
     def __init__(
-        self, mu: Interactions, values: ndarray, floors: ndarray, probabilities: bool, power: float, threads: int, /
+        self,
+        mu: Interactions,
+        values: ndarray,
+        least_scores: ndarray,
+        probabilities: bool,
+        power: float,
+        threads: int,
+        /,
     ) -> None: ...
     def score(self, target: ndarray, /) -> ndarray: ...
     def count(self, thresholds: ndarray, limit: int, steps: int, /) -> tuple[ndarray, ndarray]: ...

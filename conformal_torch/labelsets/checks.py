@@ -15,24 +15,22 @@ _NOT_BINARY = "has values other than 0 and 1"
 
 
 class LabelLists(NamedTuple):
-    """A 0/1 matrix by rows: row `r` has the ascending `labels[starts[r] : starts[r + 1]]`."""
+    """A 0/1 matrix by rows: row `r` has the ascending int32 `labels[starts[r] : starts[r + 1]]`."""
 
     starts: Tensor
-    """int64 `[n + 1]`."""
     labels: Tensor
-    """int32."""
     n_labels: int
 
 
 def checked_inputs(inputs: str) -> str:
-    """The `inputs` argument of a score."""
+    """Returns `inputs` if a score can take it."""
     if inputs not in ("logits", "probabilities"):
         raise ValueError(f'inputs must be "logits" or "probabilities", got {inputs!r}')
     return inputs
 
 
 def checked_names(names: Iterable[str] | None, n_labels: int | None = None) -> list[str] | None:
-    """Label names as distinct plain strings, one for each label."""
+    """Returns label names as distinct plain strings, one for each label."""
     if names is None:
         return None
     if isinstance(names, str | dict | set):
@@ -47,7 +45,7 @@ def checked_names(names: Iterable[str] | None, n_labels: int | None = None) -> l
 
 
 def checked_outputs(preds: Array, n_labels: int, inputs: str, *, copy: bool = False) -> Tensor:
-    """Logits or probabilities as contiguous float32 or float64 `[B, c]` on the CPU, with no loss of precision."""
+    """Returns logits or probabilities as contiguous float32 or float64 `[B, c]` on the CPU, losing no precision."""
     preds = _matrix(as_tensor(preds, "preds"), "preds", n_labels)
     if preds.layout != torch.strided:
         raise ValueError("preds is sparse, but must be dense, with an output for every label")
@@ -67,7 +65,7 @@ def checked_outputs(preds: Array, n_labels: int, inputs: str, *, copy: bool = Fa
 
 
 def checked_target(target: Array, rows: int, n_labels: int) -> Tensor:
-    """0/1 labels, dense or sparse, as contiguous bool `[rows, n_labels]` on the CPU."""
+    """Returns 0/1 labels, dense or sparse, as contiguous bool `[rows, n_labels]` on the CPU."""
     target = _matrix(dense_or_coo(target, "target"), "target", n_labels)
     if len(target) != rows:
         raise ValueError(f"target has shape {tuple(target.shape)}, but preds has shape {(rows, n_labels)}")
@@ -79,7 +77,7 @@ def checked_target(target: Array, rows: int, n_labels: int) -> Tensor:
 
 
 def label_lists(target: Array, name: str = "target") -> LabelLists:
-    """0/1 labels `[n, c]`, dense or sparse (torch or SciPy), without ever making a sparse matrix dense."""
+    """Lists 0/1 labels `[n, c]`, dense or sparse (torch or SciPy), without ever making a sparse matrix dense."""
     target = dense_or_coo(target, name)
     if target.ndim != 2 or target.shape[1] == 0:
         raise ValueError(f"{name} has shape {tuple(target.shape)}, but must be a 0/1 matrix of shape (rows, labels)")
@@ -91,7 +89,7 @@ def label_lists(target: Array, name: str = "target") -> LabelLists:
 
 
 def dense_or_coo(values: Array, name: str) -> Tensor:
-    """A tensor on the CPU. Every sparse layout of torch and SciPy becomes COO, with each place listed at most once."""
+    """Returns a tensor on the CPU. Every sparse layout of torch and SciPy becomes COO, with no place listed twice."""
     if hasattr(values, "tocoo"):
         entries = values.tocoo()
         if entries.ndim != 2:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from conformal_torch.core.region import PValues, Size
+from conformal_torch.core.region import Size
 from conformal_torch.labelsets.members import Members
 from conformal_torch.labelsets.search import Effort, Search
 
@@ -17,7 +17,7 @@ _PAIRS_SHOWN = 4
 
 @dataclass(frozen=True)
 class Explanation:
-    """One row's set in short. `str()` gives the text."""
+    """A short summary of one row's set. `str()` gives it as text."""
 
     certain: list[str]
     """The labels in every member."""
@@ -26,7 +26,7 @@ class Explanation:
     best: list[list[str]]
     """The best few members."""
     p_values: list[float] | None
-    """Of `best`. None without a calibration, like `confidence` and `credibility`."""
+    """The p-values of `best`. They are None without a calibration, like `confidence` and `credibility`."""
     exclusions: list[tuple[str, str]]
     """The pairs that no member has together, among the six most plausible of `possible`."""
     log_size: float
@@ -65,30 +65,21 @@ class Explanation:
 
 
 def explain(
-    search: Search,
-    thresholds: Tensor,
-    size: Size,
-    names: list[str] | None,
-    p_values: PValues | None,
-    top: int,
-    effort: Effort,
+    search: Search, thresholds: Tensor, size: Size, best: Members, top: int, effort: Effort
 ) -> list[Explanation]:
-    """One `Explanation` a row."""
-    name = str if names is None else names.__getitem__
-    # Confidence and credibility speak of the two best combinations, in the set or not.
-    listing = search.members(torch.full_like(thresholds, math.inf), max(top, 2), "auto", effort)
-    best = Members(listing, search.n_labels, names, p_values, thresholds.device)
+    """Sums up each row's set. `best` has at least its two best combinations, whether or not they are members."""
+    name = best._name
     lowest = search.minima(None, None, effort)
     certain, possible = lowest.bounds(thresholds)
     doubtful = possible & ~certain
     order = lowest.on.masked_fill(~doubtful, math.inf).argsort(dim=1, stable=True)
     exclusions, compared = _exclusions(search, thresholds, order, doubtful.sum(dim=1), effort)
-    complete = best.ranked & lowest.complete & compared
+    complete = best.ranked.cpu() & lowest.complete & compared
 
     explanations = []
     for row in range(len(search)):
-        inside = min(top, int((best.scores(row) <= thresholds[row]).sum()))
-        p = None if p_values is None else best.p_values(row).tolist()
+        inside = min(top, int((best.scores(row).cpu() <= thresholds[row]).sum()))
+        p = best.p_values(row).tolist() if best.has_p_values else None
         explanations.append(
             Explanation(
                 certain=[name(label) for label in certain[row].nonzero().flatten().tolist()],
@@ -109,7 +100,7 @@ def explain(
 def _exclusions(
     search: Search, thresholds: Tensor, order: Tensor, doubtful: Tensor, effort: Effort
 ) -> tuple[list[list[tuple[int, int]]], Tensor]:
-    """For each row, the pairs among its first `doubtful` labels in `order` that no member holds."""
+    """Finds, for each row, the pairs among its first `doubtful` labels in `order` that no member holds."""
     pairs: list[list[tuple[int, int]]] = [[] for _ in range(len(search))]
     complete = torch.ones(len(search), dtype=torch.bool)
     for place in range(1, min(_LABELS_COMPARED, search.n_labels)):

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from conformal_torch.core.inputs import Array, as_tensor
+from conformal_torch.core.settings import positive_number
 from conformal_torch.core.state import State
 from conformal_torch.labelsets import _search
 from conformal_torch.labelsets.checks import checked_inputs, checked_names, label_lists
@@ -49,10 +51,8 @@ class InteractionScore(LabelScore, kind="interaction_score"):
         inputs: str = "logits",
         label_names: Sequence[str] | None = None,
     ) -> None:
-        if not isinstance(weight, Real) or not 0 <= weight < math.inf:
-            raise ValueError(f"weight must be a finite number that is not negative, got {weight!r}")
         self._phi: Phi = _checked_phi(phi)
-        self._weight: float = float(weight)
+        self._weight = positive_number(weight, "weight", zero=True)
         self.inputs = checked_inputs(inputs)
         self.label_names = checked_names(label_names)
         self.penalty: Penalty | None = None
@@ -62,12 +62,12 @@ class InteractionScore(LabelScore, kind="interaction_score"):
 
     @property
     def phi(self) -> Phi:
-        """As given."""
+        """What a label's error costs. It cannot be changed, because a calibration depends on it."""
         return self._phi
 
     @property
     def weight(self) -> float:
-        """As given."""
+        """What the interactions count for. It cannot be changed either."""
         return self._weight
 
     @property
@@ -106,22 +106,17 @@ class InteractionScore(LabelScore, kind="interaction_score"):
         probabilities = self.inputs == "probabilities"
         if not callable(self._phi):
             power = 0.0 if isinstance(self._phi, str) else self._phi
-            return PairwiseSearch.of_outputs(outputs, self._interactions, probabilities=probabilities, power=power)
+            unused = np.zeros(len(outputs), np.int64)
+            return PairwiseSearch(self._interactions, outputs.numpy(), unused, probabilities, power)
         off, on = _costs_of_function(self._phi, outputs, probabilities)
         cheaper = torch.minimum(off, on)
         rough = cheaper.double().sum(dim=1)  # The integer sum wraps around where this one is out of range.
-        floors = torch.where(rough.abs() < 2 * _search.MAX_UNITS, cheaper.sum(dim=1), to_units(rough * _search.UNIT))
-        return PairwiseSearch.of_costs(on - off, floors, self._interactions)
+        least = torch.where(rough.abs() < 2 * _search.MAX_UNITS, cheaper.sum(dim=1), to_units(rough * _search.UNIT))
+        return PairwiseSearch.of_costs(on - off, least, self._interactions)
 
     def state(self) -> State:
-        return {
-            "phi": self._phi,
-            "weight": self._weight,
-            "inputs": self.inputs,
-            "label_names": checked_names(self.label_names, self.n_labels),
-            "penalty": self.penalty,
-            "mu_given": self._mu_given,
-        }
+        names = checked_names(self.label_names, self.n_labels)
+        return {**self.settings, "label_names": names, "penalty": self.penalty, "mu_given": self._mu_given}
 
     @classmethod
     def from_state(cls, state: State) -> Self:

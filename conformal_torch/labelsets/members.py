@@ -10,7 +10,7 @@ from torch import Tensor
 
 from conformal_torch.core.columns import Column
 from conformal_torch.core.region import PValues
-from conformal_torch.labelsets.search import MEMORY_LIMIT, Listing, Row
+from conformal_torch.labelsets.search import MEMORY_LIMIT, Listing
 
 
 class Members:
@@ -43,21 +43,21 @@ class Members:
         return f"Members(rows={len(self)}, listed={int(self.counts.sum())}, incomplete={int((~self.complete).sum())})"
 
     def __getitem__(self, row: int) -> Tensor:
-        """bool `[n, c]`: one line for each member of this row."""
+        """This row's members as a bool `[n, c]` matrix, with one line for each."""
         count = int(self._listing.counts[self._index(row)])
         if count * self._n_labels > MEMORY_LIMIT:
             raise ValueError(
                 f"{count:,} members of {self._n_labels:,} labels exceed the memory limit of {MEMORY_LIMIT >> 30} GiB "
                 "as a matrix: use indices() or names(), or a lower limit"
             )
-        starts, labels, _ = self._row(row)
+        starts, labels, _ = self._listing.row(self._index(row))
         matrix = np.zeros((count, self._n_labels), dtype=bool)
         matrix[np.repeat(np.arange(count), np.diff(starts)), labels] = True
         return torch.from_numpy(matrix).to(self._device)
 
     def indices(self, row: int) -> list[list[int]]:
         """Each member's label numbers, ascending."""
-        starts, labels, _ = self._row(row)
+        starts, labels, _ = self._listing.row(self._index(row))
         flat = labels.tolist()
         return [flat[start:end] for start, end in pairwise(starts.tolist())]
 
@@ -66,11 +66,11 @@ class Members:
         return [list(map(self._name, member)) for member in self.indices(row)]
 
     def scores(self, row: int) -> Tensor:
-        """float64 `[n]`, ascending."""
+        """The scores of this row's members, as ascending float64 `[n]`."""
         return torch.from_numpy(self._listing.scores(self._index(row))).to(self._device)
 
     def p_values(self, row: int) -> Tensor:
-        """float64 `[n]`, descending. Only for sets that a calibrated predictor made."""
+        """The p-values of this row's members, as descending float64 `[n]`. They need a calibrated predictor."""
         scores = self.scores(row)
         return calibrated(self._p_values)(scores, torch.full(scores.shape, self._index(row)))
 
@@ -96,9 +96,6 @@ class Members:
     def _name(self) -> Callable[[int], str]:
         return str if self._names is None else self._names.__getitem__
 
-    def _row(self, row: int) -> Row:
-        return self._listing.row(self._index(row))
-
     def _index(self, row: int) -> int:
         if not -len(self) <= operator.index(row) < len(self):
             raise IndexError(f"row {row} is out of range for {len(self)} rows")
@@ -106,7 +103,7 @@ class Members:
 
 
 def calibrated(p_values: PValues | None) -> PValues:
-    """`p_values`, or an error that says where to get some."""
+    """Returns `p_values`, or raises an error that says where to get some."""
     if p_values is None:
         raise ValueError("p-values need a calibration: get these sets from predictor.predict, not from score.region")
     return p_values

@@ -1,6 +1,5 @@
 """The C++ search, for any score made of a cost for each label and a non-negative cost for each pair of labels."""
 
-import sys
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,11 +12,9 @@ from conformal_torch.labelsets import _search
 from conformal_torch.labelsets.penalty import Penalty
 from conformal_torch.labelsets.search import MEMORY_LIMIT, Count, Effort, Listing, Minima, Row, Search
 
-_FEW_MEMBERS = 2**23  # 128 MiB
-
 
 def to_units(costs: Tensor) -> Tensor:
-    """Costs as int64 multiples of `_search.UNIT`, whose sums do not depend on their order."""
+    """Rounds costs to int64 multiples of `_search.UNIT`, whose sums do not depend on their order."""
     units = costs.double() / _search.UNIT
     return units.clamp(-_search.MAX_UNITS, _search.MAX_UNITS).round().long()
 
@@ -29,8 +26,8 @@ class Interactions:
     """
 
     def __init__(self, penalty: Penalty, weight: float = 1.0, size_costs: Tensor | None = None) -> None:
-        self.n_labels = len(penalty)
-        self._arrays = (
+        self._arguments = penalty, weight, size_costs
+        self.native = _search.Interactions(
             to_units(penalty.diagonal * weight).numpy(),
             int(to_units(torch.tensor(penalty.rest * weight, dtype=torch.float64))),
             penalty.starts.contiguous().numpy(),
@@ -38,14 +35,10 @@ class Interactions:
             to_units(penalty.values * weight).numpy(),
             to_units(torch.zeros(1) if size_costs is None else size_costs).numpy(),
         )
-        self.native = _search.Interactions(*self._arrays)
 
-    def __getstate__(self) -> object:
-        return self.n_labels, self._arrays  # Trainers copy scores, and send them to the processes that they spawn.
-
-    def __setstate__(self, state: tuple) -> None:
-        self.n_labels, self._arrays = state
-        self.native = _search.Interactions(*self._arrays)
+    def __reduce__(self) -> tuple:
+        # Trainers copy scores and send them to other processes, and `native` cannot travel.
+        return type(self), self._arguments
 
 
 @dataclass(frozen=True)
@@ -71,53 +64,47 @@ class PackedListing(Listing):
 
 @dataclass(frozen=True)
 class PairwiseSearch(Search):
-    """Made by `of_outputs` or `of_costs`."""
+    """The search over rows that are given as a model's outputs, or as costs by `of_costs`."""
 
     interactions: Interactions
     values: np.ndarray
-    floors: np.ndarray
+    """The outputs `[B, c]`. C++ turns them into costs row by row."""
+    least_scores: np.ndarray
+    """Only `of_costs` gives these a meaning."""
     probabilities: bool = False
     power: float = 0.0
+    """A label costs |ŷ − y| to this power, or the log loss for a power of 0."""
 
     @classmethod
-    def of_outputs(cls, outputs: Tensor, interactions: Interactions, *, probabilities: bool, power: float) -> Self:
-        """Labels cost |ŷ − y| to this `power`, or the log loss for a power of 0. Costs are made row by row, in C++."""
-        return cls(interactions, outputs.numpy(), np.zeros(len(outputs), np.int64), probabilities, power)
+    def of_costs(cls, gains: Tensor, least_scores: Tensor, interactions: Interactions) -> Self:
+        """Makes the search from int64 costs of either sign (see `to_units`).
 
-    @classmethod
-    def of_costs(cls, gains: Tensor, floors: Tensor, interactions: Interactions) -> Self:
-        """From int64 costs (see `to_units`), of either sign.
-
-        `gains` `[B, c]` is what a label costs on less what it costs off. `floors` `[B]` is the score with every label
-        in its cheaper state and no interactions.
+        `gains` `[B, c]` is what a label costs on less what it costs off. `least_scores` `[B]` is the score with every
+        label in its cheaper state and no interactions.
         """
-        return cls(interactions, gains.contiguous().numpy(), floors.contiguous().numpy())
+        return cls(interactions, gains.contiguous().numpy(), least_scores.contiguous().numpy())
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "n_labels", self.interactions.n_labels)
+        object.__setattr__(self, "n_labels", self.values.shape[1])
 
     def __len__(self) -> int:
         return len(self.values)
 
     def select(self, rows: Tensor) -> Self:
-        return replace(self, values=self.values[rows.numpy()], floors=self.floors[rows.numpy()])
+        return replace(self, values=self.values[rows.numpy()], least_scores=self.least_scores[rows.numpy()])
 
     def score(self, target: Tensor, workers: int) -> Tensor:
         return torch.from_numpy(self._batch(workers).score(target.numpy()))
 
     def count(self, thresholds: Tensor, limit: int, effort: Effort) -> Count:
-        return Count(
-            *map(torch.from_numpy, self._batch(effort.workers).count(thresholds.numpy(), limit, effort.max_steps))
-        )
+        found = self._batch(effort.workers).count(thresholds.numpy(), limit, effort.max_steps)
+        return Count(*map(torch.from_numpy, found))
 
     def members(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing:
-        return self._members(thresholds, limit, algorithm, effort, sys.maxsize)
-
-    def members_if_few(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing | None:
-        try:
-            return self._members(thresholds, limit, algorithm, effort, _FEW_MEMBERS)
-        except _search.TooMany:
-            return None
+        request = thresholds.numpy(), limit, algorithm, effort.max_steps, effort.max_members
+        blocks, places, *flags = self._batch(effort.workers).members(*request)
+        complete, ranked, generated = map(torch.from_numpy, flags)
+        return PackedListing(torch.tensor(places[:, 3]), complete, ranked, generated, blocks, places)
 
     def size(self, thresholds: Tensor, quick: bool, effort: Effort) -> Size:
         found = self._batch(effort.workers).size(thresholds.numpy(), quick, effort.max_steps)
@@ -131,12 +118,6 @@ class PairwiseSearch(Search):
         )
         return Minima(*map(torch.from_numpy, found))
 
-    def _members(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort, too_many: int) -> Listing:
-        found = self._batch(effort.workers).members(thresholds.numpy(), limit, algorithm, effort.max_steps, too_many)
-        blocks, places, complete, ranked, generated = found
-        fields = [torch.from_numpy(each) for each in (places[:, 3].copy(), complete, ranked, generated)]
-        return PackedListing(fields[0], fields[1], fields[2], fields[3], blocks, places)
-
     def _batch(self, workers: int) -> _search.Batch:
         native = self.interactions.native
-        return _search.Batch(native, self.values, self.floors, self.probabilities, self.power, workers)
+        return _search.Batch(native, self.values, self.least_scores, self.probabilities, self.power, workers)

@@ -14,7 +14,7 @@ from conformal_torch.labelsets import _search
 from conformal_torch.labelsets.checks import LabelLists, dense_or_coo
 
 MAX_PAIRS = 500_000_000
-"""Of labels that occur together, counting each pair in both orders: 2 GB."""
+"""The most pairs of labels that may occur together, counting each in both orders. They take 2 GB."""
 _MAX_DENSE_LABELS = 16_384
 _SAMPLED_LINES = 256
 
@@ -23,17 +23,14 @@ _SAMPLED_LINES = 256
 class Penalty(Storable, kind="penalty"):
     """A symmetric non-negative `[c, c]` matrix.
 
-    Label `i` lists the ascending `others[starts[i] : starts[i + 1]]`. Those pairs have `values`, or 0 if `values` is
-    empty. Every other pair off the diagonal has `rest`.
+    Label `i` lists the ascending int32 `others[starts[i] : starts[i + 1]]`. Those pairs have `values`, or 0 if `values`
+    is empty. Every other pair off the diagonal has `rest`.
     """
 
     diagonal: Tensor
-    """float64 `[c]`."""
     rest: float
     starts: Tensor
-    """int64 `[c + 1]`."""
     others: Tensor
-    """int32."""
     values: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.float64))
 
     def __len__(self) -> int:
@@ -49,7 +46,7 @@ class Penalty(Storable, kind="penalty"):
 
     @classmethod
     def from_matrix(cls, mu: Array) -> Self:
-        """From any symmetric non-negative matrix, dense or sparse (torch or SciPy)."""
+        """Takes μ from any symmetric non-negative matrix, dense or sparse (torch or SciPy)."""
         mu = dense_or_coo(mu, "mu")
         if mu.ndim != 2 or mu.shape[0] != mu.shape[1] or len(mu) == 0:
             raise ValueError(f"mu has shape {tuple(mu.shape)}, but must be square, with a row for each label")
@@ -70,7 +67,7 @@ class Penalty(Storable, kind="penalty"):
         return cls(torch.from_numpy(diagonal), rest, *listed)
 
     def dense(self, labels: Tensor | None = None) -> Tensor:
-        """float64: the whole matrix, or its rows and columns for the distinct `labels`."""
+        """The whole matrix as float64, or its rows and columns for the distinct `labels`."""
         labels = torch.arange(len(self)) if labels is None else labels
         if len(labels) > _MAX_DENSE_LABELS:
             raise ValueError(f"mu has {len(labels):,} labels, and is made dense only up to {_MAX_DENSE_LABELS:,}")
@@ -92,7 +89,7 @@ class Penalty(Storable, kind="penalty"):
 
 
 def _entries(mu: Tensor) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
-    """A common value, then the rows, columns and float64 values of all entries that may differ from it, in order."""
+    """Finds a common value, and the rows, columns and float64 values of the entries that may differ from it."""
     if mu.is_sparse:
         rows, columns = mu.indices().numpy()
         return 0.0, rows, columns, mu.values().double().numpy()

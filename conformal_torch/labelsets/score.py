@@ -22,7 +22,7 @@ class LabelScore(Score):
     @property
     @abstractmethod
     def n_labels(self) -> int | None:
-        """The number of labels; None before `fit`."""
+        """The number of labels, which is None before `fit`."""
 
     @abstractmethod
     def _search(self, outputs: Tensor) -> Search:
@@ -33,9 +33,9 @@ class LabelScore(Score):
         return self.n_labels is not None
 
     def score(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
-        """float64 `[B]`, from outputs `[B, c]` and 0/1 labels `[B, c]`, dense or sparse."""
+        """Scores each row's 0/1 labels `[B, c]`, dense or sparse, against its outputs. Returns float64 `[B]`."""
         preds = as_tensor(preds, "preds")
-        search = self._search(self._outputs(preds, copy=False))
+        search = self._checked_search(preds, copy=False)
         scores = search.score(checked_target(target, len(search), search.n_labels), torch.get_num_threads())
         return scores.to(preds.device)
 
@@ -43,7 +43,7 @@ class LabelScore(Score):
         """Each row's label combinations that score at most `threshold` (one number, or `[B]`)."""
         preds = as_tensor(preds, "preds")
         # Copied, because the search runs later, when the caller may have reused its buffer.
-        search = self._search(self._outputs(preds, copy=True))
+        search = self._checked_search(preds, copy=True)
         return LabelSets(search, row_thresholds(threshold, len(search), preds.device), self.label_names)
 
     def lowest(self, preds: Array, *, features: Array | None = None) -> Tensor:
@@ -53,7 +53,7 @@ class LabelScore(Score):
         scores = [best.scores(index)[0] for index in range(len(sets))]
         return torch.tensor(scores, dtype=torch.float64, device=sets.threshold.device)
 
-    def _outputs(self, preds: Tensor, *, copy: bool) -> Tensor:
+    def _checked_search(self, preds: Tensor, *, copy: bool) -> Search:
         if self.n_labels is None:
             raise ValueError(f"the {type(self).__name__} is not fitted: call fit(target=...) first")
-        return checked_outputs(preds, self.n_labels, self.inputs, copy=copy)
+        return self._search(checked_outputs(preds, self.n_labels, self.inputs, copy=copy))

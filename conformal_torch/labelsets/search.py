@@ -1,5 +1,6 @@
 """What `LabelSets` asks of a score: a search over one batch of rows. All tensors here are on the CPU."""
 
+import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -10,7 +11,7 @@ from torch import Tensor
 from conformal_torch.core.region import Size
 
 MEMORY_LIMIT = 2 * 2**30
-"""Bytes that one result may take."""
+"""The most bytes that one result may take."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,9 @@ class Effort:
 
     workers: int
     max_steps: int
-    """For each row. A step looks at one candidate label, so results do not depend on the machine's speed."""
+    """The work budget of each row. A step looks at one candidate label, so no result depends on the machine's speed."""
+    max_members: int = sys.maxsize
+    """A listing raises `_search.TooMany` when its rows have this many members in all."""
 
 
 class Count(NamedTuple):
@@ -37,7 +40,7 @@ class Minima(NamedTuple):
     on: Tensor
     off: Tensor
     complete: Tensor
-    """bool `[B]`. Where False, some entries are only lower bounds."""
+    """bool `[B]`: False where the work budget ran out, so that some entries are only lower bounds."""
 
     def bounds(self, thresholds: Tensor) -> tuple[Tensor, Tensor]:
         """bool `[B, c]` twice: the labels in every member, and in some member."""
@@ -67,7 +70,7 @@ class Listing(ABC):
         """Unpacks one row."""
 
     def scores(self, index: int) -> np.ndarray:
-        """The scores of `row`, for a listing that has them at less cost."""
+        """The scores of one row's members. A subclass may have them without unpacking the labels."""
         return self.row(index).scores
 
 
@@ -85,7 +88,7 @@ class Search(ABC):
 
     @abstractmethod
     def score(self, target: Tensor, workers: int) -> Tensor:
-        """float64 `[B]`, for a contiguous bool `[B, c]` target."""
+        """The score of each row's target, which is contiguous bool `[B, c]`, as float64 `[B]`."""
 
     @abstractmethod
     def count(self, thresholds: Tensor, limit: int, effort: Effort) -> Count:
@@ -95,17 +98,14 @@ class Search(ABC):
     def members(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing:
         """The `limit` best members of each row. With a threshold of inf it finds at least one, whatever the budget."""
 
-    def members_if_few(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing | None:
-        """`members`, or None as soon as they need more than a small part of the memory limit. It saves a count."""
-        return None
-
     @abstractmethod
     def size(self, thresholds: Tensor, quick: bool, effort: Effort) -> Size:
-        """Exact where counting takes at most `effort.max_steps`, else estimated; if `quick`, with less work."""
+        """Counts each set if that takes at most `effort.max_steps`, else estimates; if `quick`, with less work."""
 
     @abstractmethod
     def minima(self, thresholds: Tensor | None, required: Tensor | None, effort: Effort) -> Minima:
-        """With `thresholds`, an entry need only be on the right side of its row's threshold.
+        """Finds each label's lowest score with it on and with it off.
 
+        With `thresholds`, an entry need only be on the right side of its row's threshold.
         `required` (int64 `[B]`) names for each row a label that every combination must have.
         """

@@ -1,7 +1,10 @@
 """The region of a multi-label classifier: for each row, a set of whole label combinations."""
 
 import copy
+import math
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,16 +15,18 @@ from conformal_torch.core.columns import AnswerOptions, Column, size_columns
 from conformal_torch.core.inputs import Array
 from conformal_torch.core.region import PValues, Region, Size
 from conformal_torch.core.settings import whole_number
+from conformal_torch.labelsets._search import TooMany
 from conformal_torch.labelsets.checks import checked_target
 from conformal_torch.labelsets.explanation import Explanation, explain
 from conformal_torch.labelsets.members import Members, calibrated
-from conformal_torch.labelsets.search import MEMORY_LIMIT, Count, Effort, Search
+from conformal_torch.labelsets.search import MEMORY_LIMIT, Count, Effort, Listing, Search
 
 _ALGORITHMS = ("auto", "ecp", "caecp", "pbecp")
 _MAX_MEMBERS = MEMORY_LIMIT // 32  # A member takes 16 bytes, and about as much again for the labels that it shares.
+_FEW_MEMBERS = 2**23  # These take 128 MiB, which may be spent on a listing that is then given up.
 _MAX_EXPLAINED = 1000
 _CELLS_AT_A_TIME = 2**20
-_LARGEST = 2**60
+_LARGEST = 2**60  # Limits and budgets stop here, so that C++ can add to them.
 
 # Default budgets for one row. A step takes a few nanoseconds.
 _SEARCH_STEPS = 30_000_000
@@ -91,7 +96,7 @@ class LabelSets(Region):
 
     def count(self, limit: int = 1_000_000, *, workers: int | None = None, max_steps: int | None = None) -> Count:
         """Counts each row's members, up to `limit`, without storing them."""
-        limit = _whole_number(limit, "limit", 0)
+        limit = min(whole_number(limit, "limit", 0, None), _LARGEST)
         count = self._search.count(self._thresholds, limit, self._effort(workers, max_steps, _steps_for(limit)))
         return Count(*map(self._here, count))
 
@@ -103,17 +108,11 @@ class LabelSets(Region):
         `algorithm` may name one of the paper's: `"ecp"`, `"caecp"` or `"pbecp"`. They find the same members, slower.
         More than 2^26 members in all (2 GiB) are refused.
         """
-        limit = _whole_number(limit, "limit", 0)
+        limit = whole_number(limit, "limit", 0, None)
         if algorithm not in _ALGORITHMS:
             raise ValueError(f"algorithm must be one of {', '.join(map(repr, _ALGORITHMS))}, got {algorithm!r}")
         steps = _steps_for(min(limit, _MAX_MEMBERS)) * (1 if algorithm == "auto" else _PAPER_FACTOR)
-        effort = self._effort(workers, max_steps, steps)
-        request = (self._thresholds, min(limit, _MAX_MEMBERS), algorithm, effort)
-        listing = self._search.members_if_few(*request) if limit * len(self) > _MAX_MEMBERS else None
-        if listing is None:
-            self._refuse_too_many(limit, effort)
-            listing = self._search.members(*request)
-        return Members(listing, self._search.n_labels, self.label_names, self._p_values, self.threshold.device)
+        return self._members(self._listing(limit, algorithm, self._effort(workers, max_steps, steps)))
 
     def size(self, *, workers: int | None = None, max_steps: int | None = None) -> Size:
         """The log of each row's count: exact where counting is cheap (about 10^5 members), else an estimate.
@@ -123,7 +122,7 @@ class LabelSets(Region):
         return self._size(False, workers, max_steps)
 
     def quick_size(self) -> Size:
-        """`size`, with less work on each estimate."""
+        """The log of each row's count, as from `size` but with less work on each estimate."""
         return self._size(True, None, None)
 
     def log_size(self, *, workers: int | None = None, max_steps: int | None = None) -> Tensor:
@@ -131,7 +130,7 @@ class LabelSets(Region):
         return self.size(workers=workers, max_steps=max_steps).log_size
 
     def bounds(self, *, workers: int | None = None, max_steps: int | None = None) -> tuple[Tensor, Tensor]:
-        """bool `[B, c]` twice: the labels in every member, and in some member. `label_bounds` adds a flag a row."""
+        """The labels in every member, and in some member, as bool `[B, c]`. `label_bounds` adds a flag a row."""
         certain, possible, _ = self.label_bounds(workers=workers, max_steps=max_steps)
         return certain, possible
 
@@ -164,12 +163,12 @@ class LabelSets(Region):
     def explain(self, top: int = 5, *, workers: int | None = None, max_steps: int | None = None) -> list[Explanation]:
         """A summary of each row's set for a person to read, with its `top` best combinations. `print` one."""
         effort = self._effort(workers, max_steps, _SEARCH_STEPS)
-        if _whole_number(top, "top", 0) > _MAX_EXPLAINED:
-            raise ValueError(f"top must be at most {_MAX_EXPLAINED:,}, got {top:,}: members() lists more")
-        explanations = []
+        top, explanations = whole_number(top, "top", 0, _MAX_EXPLAINED), []
         for sets in self._parts(effort):
+            # Confidence and credibility speak of the two best combinations, in the set or not.
+            best = sets._search.members(torch.full_like(sets._thresholds, math.inf), max(top, 2), "auto", effort)
             size = sets.size(workers=workers, max_steps=max_steps)
-            explanations += explain(sets._search, sets._thresholds, size, self.label_names, sets._p_values, top, effort)
+            explanations += explain(sets._search, sets._thresholds, size, sets._members(best), top, effort)
         return explanations
 
     def columns(self, options: AnswerOptions) -> dict[str, Column]:
@@ -207,7 +206,7 @@ class LabelSets(Region):
         return sets
 
     def _parts(self, effort: Effort) -> Iterator["LabelSets"]:
-        """A few rows at a time, for methods that work with several numbers a label."""
+        """Splits the rows into small batches, for methods that work with several numbers a label."""
         rows = max(effort.workers, _CELLS_AT_A_TIME // self._search.n_labels)
         if len(self) <= rows:
             return iter([self])
@@ -226,32 +225,34 @@ class LabelSets(Region):
         return Size(self._here(size.log_size), self._here(size.exact), self._here(size.standard_error))
 
     def _effort(self, workers: int | None, max_steps: int | None, default_steps: int) -> Effort:
-        workers = torch.get_num_threads() if workers is None else min(_whole_number(workers, "workers", 1), 1024)
-        if max_steps is None:
-            return Effort(workers, min(default_steps + _STEPS_PER_LABEL * self._search.n_labels, _LARGEST))
-        return Effort(workers, _whole_number(max_steps, "max_steps", 1))
+        workers = torch.get_num_threads() if workers is None else whole_number(workers, "workers", 1, None)
+        steps = default_steps + _STEPS_PER_LABEL * self._search.n_labels if max_steps is None else max_steps
+        return Effort(min(workers, 1024), min(whole_number(steps, "max_steps", 1, None), _LARGEST))
 
-    def _refuse_too_many(self, limit: int, effort: Effort) -> None:
-        """A high limit is harmless when the sets are small, so count first."""
+    def _members(self, listing: Listing) -> Members:
+        return Members(listing, self._search.n_labels, self.label_names, self._p_values, self.threshold.device)
+
+    def _listing(self, limit: int, algorithm: str, effort: Effort) -> Listing:
+        """Lists the best members, unless they would exceed the memory limit."""
+        find = partial(self._search.members, self._thresholds, min(limit, _MAX_MEMBERS), algorithm)
         if limit * len(self) <= _MAX_MEMBERS:
-            return
-        total, thresholds = 0, self._thresholds
+            return find(effort)
+        with suppress(TooMany):  # A high limit is harmless when the sets are small.
+            return find(replace(effort, max_members=_FEW_MEMBERS))
+        total, most = 0, min(limit, _MAX_MEMBERS + 1)
         for rows in torch.arange(len(self)).split(max(effort.workers, _MAX_MEMBERS // limit)):
-            count = self._search.select(rows).count(thresholds[rows], min(limit, _MAX_MEMBERS + 1), effort)
-            total += int(torch.where(count.complete, count.value, min(limit, _MAX_MEMBERS + 1)).sum())
+            count = self._search.select(rows).count(self._thresholds[rows], most, effort)
+            total += int(torch.where(count.complete, count.value, most).sum())
             if total > _MAX_MEMBERS:
                 raise ValueError(
                     f"up to {limit:,} members for each of {len(self):,} rows exceed the memory limit of "
                     f"{MEMORY_LIMIT >> 30} GiB ({_MAX_MEMBERS:,} members): lower limit=, or take fewer rows at a time"
                 )
+        return find(effort)
 
 
 def _steps_for(members: int) -> int:
     return _SEARCH_STEPS + _STEPS_PER_MEMBER * members
-
-
-def _whole_number(value: int, name: str, least: int) -> int:
-    return min(whole_number(value, name, least, None), _LARGEST)
 
 
 def _of_selected_rows(p_values: PValues, selected: Tensor, scores: Tensor, rows: Tensor) -> Tensor:

@@ -1,13 +1,11 @@
 """What the plots share: their axes, their colours, and the way in for users' numbers and text."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from conformal_torch.core.inputs import Array, as_tensor
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
@@ -19,8 +17,8 @@ LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 _LONGEST_NAME, _KEPT_START = 40, 12
 
 
-def axes_or_new(ax: "Axes | None", size: tuple[float, float] = (5.5, 4.0)) -> "Axes":
-    """`ax`, or the axes of a new pyplot figure of `size` inches."""
+def axes_or_new(ax: Axes | None, size: tuple[float, float] = (5.5, 4.0)) -> Axes:
+    """Returns `ax`, or the axes of a new pyplot figure of `size` inches."""
     if ax is not None:
         return ax
     from matplotlib import pyplot  # Only here, so that a caller with axes of its own stays off pyplot.
@@ -29,13 +27,13 @@ def axes_or_new(ax: "Axes | None", size: tuple[float, float] = (5.5, 4.0)) -> "A
 
 
 def shortened(name: object) -> str:
-    """`name` on one line. A long one loses its middle, because related names often differ only at one end."""
+    """Puts `name` on one line. A long one loses its middle, because related names often differ only at one end."""
     text = "".join(letter if letter.isprintable() else " " for letter in str(name))
     return text if len(text) <= _LONGEST_NAME else f"{text[:_KEPT_START]}…{text[_KEPT_START + 1 - _LONGEST_NAME :]}"
 
 
 def numbers(values: Array, name: str, ndim: int = 1) -> np.ndarray:
-    """A float64 array of `ndim` dimensions, without NaN."""
+    """Returns `values` as a float64 array of `ndim` dimensions, without NaN."""
     array = as_tensor(values, name).cpu().to_dense().double().numpy()
     if array.ndim != ndim:
         raise ValueError(f"{name} has shape {array.shape}, but must have {ndim} dimension{'s' * (ndim > 1)}")
@@ -59,5 +57,6 @@ def check_limit(limit: int) -> None:
         raise ValueError(f"limit must be at least 1, got {limit}")
 
 
-def open_frame(ax: "Axes") -> None:
+def open_frame(ax: Axes) -> None:
+    """Removes the top and right sides of the frame."""
     ax.spines[["top", "right"]].set_visible(False)

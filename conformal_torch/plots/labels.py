@@ -1,34 +1,35 @@
 """Label sets, and the penalties on pairs of labels."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from matplotlib.axes import Axes
 from torch import Tensor
 
 from conformal_torch.core.inputs import Array, as_tensor
 from conformal_torch.core.score import Score
+from conformal_torch.core.settings import whole_number
+from conformal_torch.labelsets.checks import checked_names
+from conformal_torch.labelsets.members import Members
 from conformal_torch.labelsets.penalty import Penalty
 from conformal_torch.labelsets.sets import LabelSets
 from conformal_torch.plots import canvas
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _MOST_COLUMNS = 40
 
 
 def label_sets(
-    sets: LabelSets, row: int = 0, *, target: Array | None = None, limit: int = 12, ax: "Axes | None" = None
-) -> "Axes":
+    sets: LabelSets, row: int = 0, *, target: Array | None = None, limit: int = 12, ax: Axes | None = None
+) -> Axes:
     """The `limit` best label sets of one `row` of a prediction, as a combination matrix.
 
     `target` is that row's true labels, `[c]`, or all rows', `[B, c]`. The title gives the size of the whole set.
     """
     if not isinstance(sets, LabelSets):
         raise ValueError(f"label_sets draws the LabelSets that ConformalPredictor predicts, got {type(sets).__name__}")
-    canvas.check_limit(limit)
+    limit = whole_number(limit, "limit", 1, None)
     if not -len(sets) <= row < len(sets):
         raise ValueError(f"row is {row}, but there are {len(sets)} rows")
     one = sets[row]
@@ -36,8 +37,7 @@ def label_sets(
     if target is not None:
         target = as_tensor(target, "target").to_dense()
         target = target[row] if target.ndim == 2 and len(target) == len(sets) else target
-    p_values = members.p_values(0) if members.has_p_values else None
-    ax = _combinations(members[0], one.label_names, p_values, target, ax)
+    ax = _combinations(members, _names(one.label_names, members[0].shape[1]), target, ax)
     listed, total = len(members[0]), float(size.log_size.exp())
     if members.complete[0]:
         title = f"All {listed} label sets" if listed > 1 else ["No label set is plausible", "One label set"][listed]
@@ -53,24 +53,17 @@ def label_sets(
     return ax
 
 
-def _combinations(
-    members: Tensor,
-    label_names: Sequence[str] | None,
-    p_values: Tensor | None,
-    target: Tensor | None,
-    ax: "Axes | None",
-) -> "Axes":
-    """A matrix with a column for each of the bool `[k, c]` `members`, and a line for each label that any of them has.
+def _combinations(members: Members, names: list[str], target: Tensor | None, ax: Axes | None) -> Axes:
+    """Draws a matrix with a column for each of one row's `members`, and a line for each label that any of them has.
 
     The true labels, `target` `[c]`, are highlighted, in a column of their own if they are no member.
     """
-    columns = members.cpu().numpy()
+    columns = members[0].cpu().numpy()
     if len(columns) > _MOST_COLUMNS:
         raise ValueError(f"{len(columns)} label sets are too many to read: plot at most {_MOST_COLUMNS}")
-    names = _names(label_names, columns.shape[1])
     captions = [str(rank + 1) for rank in range(len(columns))]
-    if p_values is not None:
-        captions = [f"{value:.2f}".removeprefix("0") for value in p_values.tolist()]
+    if members.has_p_values:
+        captions = [f"{value:.2f}".removeprefix("0") for value in members.p_values(0).tolist()]
     is_truth = np.zeros(len(columns), dtype=bool)
     if target is not None:
         truth = canvas.numbers(target, "target") != 0
@@ -100,15 +93,15 @@ def _combinations(
     ax.set_xticks(range(len(columns)), captions, fontsize="small")
     ax.set_yticks(range(len(used)), [canvas.shortened(names[label]) for label in used], **canvas.LITERAL)
     ax.set(xlim=(-0.6, max(len(columns), 1) - 0.4), ylim=(max(len(used), 1) - 0.5, -0.5))
-    ax.set_xlabel("Label sets, best first" + ("" if p_values is None else ", with p-values"))
+    ax.set_xlabel("Label sets, best first" + (", with p-values" if members.has_p_values else ""))
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
     return ax
 
 
 def penalty_matrix(
-    mu: Any, *, label_names: Sequence[str] | None = None, limit: int = 40, ax: "Axes | None" = None
-) -> "Axes":
+    mu: Any, *, label_names: Sequence[str] | None = None, limit: int = 40, ax: Axes | None = None
+) -> Axes:
     """A heat map of μ, from a fitted `InteractionScore` or a `[c, c]` matrix. Dark pairs are penalised.
 
     Of more than `limit` labels it shows those whose penalties vary most from partner to partner.
@@ -116,12 +109,12 @@ def penalty_matrix(
     >>> penalty_matrix([[0, 1], [1, 0]], label_names=["day", "night"]).images[0].get_array().tolist()
     [[0.0, 1.0], [1.0, 0.0]]
     """
-    canvas.check_limit(limit)
+    limit = whole_number(limit, "limit", 1, None)
     if isinstance(mu, Score):
         penalty = getattr(mu, "penalty", None)
         if not isinstance(penalty, Penalty):
             raise ValueError(f"this {type(mu).__name__} has no mu: pass a fitted InteractionScore, or a matrix")
-        label_names = getattr(mu, "label_names", None) if label_names is None else label_names
+        label_names = mu.label_names if label_names is None else label_names
     else:
         penalty = Penalty.from_matrix(mu)
     names = _names(label_names, len(penalty))
@@ -142,7 +135,7 @@ def penalty_matrix(
 
 
 def _variances(penalty: Penalty) -> Tensor:
-    """Of each line of μ, without making it dense."""
+    """The variance of each line of μ, found without making it dense."""
     listed = penalty.starts.diff()
     values = penalty.values if len(penalty.values) else torch.zeros(len(penalty.others), dtype=torch.float64)
     lines = torch.repeat_interleave(listed)
@@ -155,6 +148,4 @@ def _variances(penalty: Penalty) -> Tensor:
 
 
 def _names(label_names: Sequence[str] | None, labels: int) -> list[str]:
-    if label_names is not None and len(label_names) != labels:
-        raise ValueError(f"label_names has {len(label_names)} names, but there are {labels} labels")
-    return [f"label {label}" for label in range(labels)] if label_names is None else list(label_names)
+    return checked_names(label_names, labels) or [f"label {label}" for label in range(labels)]

@@ -1,16 +1,15 @@
 """Ellipses and boxes over the true values."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from conformal_torch.core.inputs import Array, as_tensor
 from conformal_torch.core.region import Region
+from conformal_torch.core.settings import whole_number
 from conformal_torch.plots import canvas
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _TRUE, _MISSED = "True value", "Missed"
 _ANGLES = np.linspace(0, 2 * np.pi, 80, endpoint=False)
@@ -26,8 +25,8 @@ def regions(
     limit: int = 15,
     label: str | None = None,
     color: Any = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """The first `limit` rows' regions as shadows on the two targets `dims`, each joined to its row's true value.
 
     Ellipsoids are drawn as ellipses, and other regions as their bounding boxes; with one target, as intervals. A miss
@@ -41,7 +40,7 @@ def regions(
     """
     if not isinstance(region, Region):
         raise ValueError(f"region must be what a predictor's predict returns, got {type(region).__name__}")
-    canvas.check_limit(limit)
+    limit = whole_number(limit, "limit", 1, None)
     truth = None if target is None else as_tensor(target, "target")
     if truth is not None and (truth.shape[:1] != (len(region),) or truth.ndim > 2):
         raise ValueError(f"target has shape {tuple(truth.shape)}, but there are {len(region)} regions")
@@ -91,7 +90,7 @@ def regions(
 
 
 def _plane(values: np.ndarray, dims: tuple[int, int], row_offset: float = 0.0) -> np.ndarray:
-    """`[B, 2]`: the two chosen targets, or the row number and the only one."""
+    """The points to draw, `[B, 2]`: the two chosen targets, or the row number and the only target."""
     if values.shape[1] > 1:
         return values[:, list(dims)]
     return np.column_stack([np.arange(len(values)) + row_offset, values[:, 0]])
@@ -105,7 +104,7 @@ def _unit_ellipse(covariance: np.ndarray, dims: tuple[int, int]) -> np.ndarray:
     return np.column_stack([np.cos(_ANGLES + half_turn), np.cos(_ANGLES - half_turn)])
 
 
-def _mark_truth(ax: "Axes", points: np.ndarray, centres: np.ndarray, covered: np.ndarray) -> None:
+def _mark_truth(ax: Axes, points: np.ndarray, centres: np.ndarray, covered: np.ndarray) -> None:
     ax.plot(*np.stack([centres, points]).transpose(2, 0, 1), color=canvas.GREY, linewidth=0.6)
     if covered.any():
         ax.plot(*points[covered].T, "o", color="black", markersize=3.5, label=_TRUE)
@@ -113,7 +112,7 @@ def _mark_truth(ax: "Axes", points: np.ndarray, centres: np.ndarray, covered: np
         ax.plot(*points[~covered].T, "X", color=canvas.RED, markersize=7, label=_MISSED)
 
 
-def _legend(ax: "Axes") -> None:
+def _legend(ax: Axes) -> None:
     handles, labels = ax.get_legend_handles_labels()
     # A second method on the same axes repeats the markers. They go last, once.
     entries = dict(sorted(zip(labels, handles, strict=True), key=lambda entry: entry[0] in (_TRUE, _MISSED)))

@@ -1,15 +1,13 @@
 """How large the regions are."""
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from conformal_torch.core.inputs import Array
 from conformal_torch.plots import canvas
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _BINS = 31  # Odd, so that regions of one size get a bar centred on it.
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
@@ -21,8 +19,8 @@ def size_distribution(
     unit: str = "label sets",
     exact: Array | None = None,
     counts: Array | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """A histogram of `region.log_size()`, on a logarithmic axis, with the median and the mean of the finite sizes.
 
     Use `unit="volume"` for regression. Rows that are not `exact` (see `Region.size`) have their own colour. Empty and
@@ -53,9 +51,7 @@ def size_distribution(
     return ax
 
 
-def _histogram(ax: "Axes", decades: np.ndarray, weights: np.ndarray, known: np.ndarray) -> None:
-    from matplotlib.ticker import MaxNLocator
-
+def _histogram(ax: Axes, decades: np.ndarray, weights: np.ndarray, known: np.ndarray) -> None:
     least, most = decades.min(), decades.max()
     edges = _edges(decades)
     heights = [np.histogram(decades[rows], edges, weights=weights[rows])[0] for rows in (known, ~known)]

@@ -141,7 +141,7 @@ def test_an_explanation_reads_well(score):
         (lambda s: s.region(LOGITS, 1.0).members(-1), "limit must be a whole number"),
         (lambda s: s.region(LOGITS, 1.0).members(algorithm="fast"), "algorithm must be one of"),
         (lambda s: s.region(LOGITS, 1.0).count(workers=0), "workers must be a whole number"),
-        (lambda s: s.region(LOGITS, 1.0).explain(10**6), "top must be at most"),
+        (lambda s: s.region(LOGITS, 1.0).explain(10**6), "top must be a whole number from 0 to 1000"),
         (lambda s: s.region(LOGITS, 1.0).label_p_values(), "p-values need a calibration"),
         (lambda s: ct.InteractionScore().score(LOGITS, TRAIN[:2]), "not fitted"),
         (lambda s: ct.InteractionScore(mu=MU, inputs="probabilities").region(LOGITS, 1.0), r"outside \[0, 1\]"),

@@ -112,7 +112,7 @@ void check_small(int seed, Worker& worker) {
 void check_large(int seed, Worker& worker) {
   const Label labels = seed % 8 ? 30 + seed : 1100;
   Problem problem(seed, labels, seed % 3 == 0);
-  const Cost threshold = std::min(kMaxCost, problem.costs.floor + (Cost{1} << (33 + problem.random() % 28)));
+  const Cost threshold = std::min(kMaxCost, problem.costs.least_score + (Cost{1} << (33 + problem.random() % 28)));
   const Budget budget(20'000, worker);
   for (Algorithm algorithm : {Algorithm::kAuto, Algorithm::kEcp, Algorithm::kCaecp, Algorithm::kPbecp}) {
     CHECK(std::ranges::is_sorted(problem.list(seed, threshold, 20, algorithm, budget)));
@@ -121,7 +121,7 @@ void check_large(int seed, Worker& worker) {
   CHECK(Sizer(problem.mu).log_size(problem.costs, threshold, labels > 1000, to_count).value <= labels * kLn2);
   std::vector<double> on(labels), off(labels);
   Minima(problem.mu).run(problem.costs, threshold, to_bound, on.data(), off.data());
-  CHECK(std::ranges::min(on) >= to_score(problem.costs.floor));
+  CHECK(std::ranges::min(on) >= to_score(problem.costs.least_score));
 }
 
 // Callers reach annealing only on hard rows, so it is compared with a count here, size costs and ties included.

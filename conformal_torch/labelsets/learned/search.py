@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from conformal_torch.core.region import Size
+from conformal_torch.labelsets._search import TooMany
 from conformal_torch.labelsets.learned.model import JointModel, RowModel
 from conformal_torch.labelsets.search import Count, Effort, Listing, Minima, Row, Search
 
-_FEW_HITS = 2**24  # 12 bytes each.
 _EXACT_COUNTS = 30.0  # Below e^30, a count can be recovered from its logarithm.
 
 
@@ -64,20 +64,11 @@ class LearnedSearch(Search):
         return Count(total.clamp(max=limit), count.complete & (total <= limit))
 
     def members(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing:
+        if len(self) * min(limit, self.model.n_entries) > 2 * effort.max_members:
+            raise TooMany  # The catalogue's members are found first, and might all fit the limit.
         catalogue, base = self.model.start(self.outputs, effort.workers)
-        hits = catalogue.members(thresholds.numpy(), limit)
-        return self._merged(hits, base.members(thresholds, limit, algorithm, effort), limit)
-
-    def members_if_few(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing | None:
-        if len(self) * min(limit, self.model.n_entries) > _FEW_HITS:
-            return None
-        catalogue, base = self.model.start(self.outputs, effort.workers)
-        hits = catalogue.members(thresholds.numpy(), limit)
-        found = base.members_if_few(thresholds, limit, algorithm, effort)
-        return None if found is None else self._merged(hits, found, limit)
-
-    def _merged(self, hits: tuple[np.ndarray, ...], found: Listing, limit: int) -> Listing:
-        added, *best = hits
+        added, *best = catalogue.members(thresholds.numpy(), limit)
+        found = base.members(thresholds, limit, algorithm, effort)
         total = found.counts + torch.from_numpy(added)
         generated = found.generated + self.model.n_entries
         complete = found.complete & (total <= limit)

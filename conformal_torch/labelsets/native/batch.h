@@ -18,14 +18,20 @@ class Batch {
  public:
   using Values = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
-  Batch(const Interactions& mu, Values values, In<Cost, 1> floors, bool probabilities, double power, int threads)
-      : mu_(mu), values_(values), floors_(floors), rows_(values.shape(0)), labels_(mu.labels()), threads_(threads) {
-    require(values.shape(1) == labels_ && floors.size() == rows_, "values and floors do not fit the interactions");
+  Batch(const Interactions& mu, Values values, In<Cost, 1> least_scores, bool probabilities, double power, int threads)
+      : mu_(mu),
+        values_(values),
+        least_scores_(least_scores),
+        rows_(values.shape(0)),
+        labels_(mu.labels()),
+        threads_(threads) {
+    require(values.shape(1) == labels_ && least_scores.size() == rows_,
+            "values and least_scores do not fit the interactions");
     if (values.dtype() == nb::dtype<float>()) outputs_.floats = static_cast<const float*>(values.data());
     if (values.dtype() == nb::dtype<double>()) outputs_.doubles = static_cast<const double*>(values.data());
     if (values.dtype() == nb::dtype<Cost>()) outputs_.gains = static_cast<const Cost*>(values.data());
     require(rows_ == 0 || outputs_.floats || outputs_.doubles || outputs_.gains, "values have the wrong dtype");
-    outputs_.floors = floors.data();
+    outputs_.least_scores = least_scores.data();
     outputs_.loss = {probabilities, power};
   }
 
@@ -142,7 +148,7 @@ class Batch {
 
   const Interactions& mu_;
   Values values_;
-  In<Cost, 1> floors_;
+  In<Cost, 1> least_scores_;
   Outputs outputs_;
   size_t rows_, labels_;
   int threads_;

@@ -70,8 +70,9 @@ NB_MODULE(_search, module) {
   nb::class_<Batch>(module, "Batch")
       .def(
           "__init__",
-          [](Batch* self, const OwnedInteractions& mu, Batch::Values values, In<Cost, 1> floors, bool probabilities,
-             double power, int threads) { new (self) Batch(mu.view, values, floors, probabilities, power, threads); },
+          [](Batch* self, const OwnedInteractions& mu, Batch::Values values, In<Cost, 1> least_scores,
+             bool probabilities, double power,
+             int threads) { new (self) Batch(mu.view, values, least_scores, probabilities, power, threads); },
           nb::keep_alive<1, 2>())
       .def("score", &Batch::score)
       .def("count", &Batch::count)

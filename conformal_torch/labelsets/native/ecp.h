@@ -29,7 +29,7 @@ class Ecp {
     for (Label label : order_) gains_.push_back(costs.gains[label]);
     zeros_from_.assign(order_.size() + 1, 0);
     for (int32_t i = labels() - 1; i >= 0; --i) zeros_from_[i] = capped_sum(zeros_from_[i + 1], cost_off(gains_[i]));
-    floor_ = costs.floor;
+    least_score_ = costs.least_score;
     generated = 0;
     ones.clear();
   }
@@ -37,9 +37,9 @@ class Ecp {
   // From the null vector. False if the budget ran out, or if `stop_when_full` and the collector is.
   bool run(bool anticipate, bool stop_when_full, Collector& found, Budget& budget) {
     ++generated;
-    found.offer(kNoLabel, score(floor_, 0));
-    return !expands(floor_, 0, anticipate, found.threshold) ||
-           descend(floor_, 0, anticipate, stop_when_full, found, budget);
+    found.offer(kNoLabel, score(least_score_, 0));
+    return !expands(least_score_, 0, anticipate, found.threshold) ||
+           descend(least_score_, 0, anticipate, stop_when_full, found, budget);
   }
 
   // Generates the children, from position `next` on, of the node `ones` whose lower bound is `m`, and explores them.
@@ -81,7 +81,7 @@ class Ecp {
   int32_t labels() const { return static_cast<int32_t>(order_.size()); }
   Label label(int32_t position) const { return order_[position]; }
   Cost gain(int32_t position) const { return gains_[position]; }
-  Cost floor() const { return floor_; }
+  Cost least_score() const { return least_score_; }
 
  private:
   struct Node {
@@ -98,7 +98,7 @@ class Ecp {
   PairTable pairs_;
   std::vector<Label> order_;
   std::vector<Cost> gains_, zeros_from_;
-  Cost floor_ = 0;
+  Cost least_score_ = 0;
   std::vector<Node> path_;
 };
 

@@ -25,7 +25,7 @@ class Greedy {
     }
     std::ranges::sort(likely, {}, [&](Label label) { return std::pair(costs.gains[label], label); });
     chosen.clear();
-    score = costs.floor;
+    score = costs.least_score;
     for (Label label : likely) {
       const Cost on = chosen.interactions(label), off = -costs.gains[label];
       score = std::min(score + std::min(on, off), kMaxCost);

@@ -17,10 +17,10 @@ class Minima {
   bool run(const RowCosts& costs, std::optional<Cost> threshold, Budget& budget, double* on, double* off) {
     threshold_ = threshold;
     best_.run(costs, budget);
-    Cost lowest = costs.floor;
+    Cost lowest = costs.least_score;
     bool complete = true;
     if (!settled(lowest, best_.score)) {
-      root_.reset(costs.floor);
+      root_.reset(costs.least_score);
       for (Label label : best_.likely) root_.candidates.push_back({costs.gains[label], label, 0});
       const std::optional<Cost> found = search_below(best_.score, budget);
       if (found_.full()) {
@@ -36,7 +36,7 @@ class Minima {
     for (Label label = 0; label < costs.labels(); ++label) {
       const Cost gain = costs.gains[label];
       const Cost least_on = std::min(lowest + cost_on(gain), kMaxCost);
-      const Cost least_off = std::min(std::max(lowest, costs.floor + cost_off(gain)), kMaxCost);
+      const Cost least_off = std::min(std::max(lowest, costs.least_score + cost_off(gain)), kMaxCost);
       const bool is_on = best_.chosen.has(label);
       const Cost lower = is_on ? least_off : least_on, upper = best_.switched(costs, label);
       std::optional<Cost> switched = settled(lower, upper);
@@ -61,7 +61,7 @@ class Minima {
 
   // Only likely labels can lower a score, so they are the only candidates.
   void start_with(const RowCosts& costs, Label fixed, bool on, Budget& budget) {
-    root_.reset(costs.floor + (on ? cost_on(costs.gains[fixed]) : cost_off(costs.gains[fixed])));
+    root_.reset(costs.least_score + (on ? cost_on(costs.gains[fixed]) : cost_off(costs.gains[fixed])));
     if (on) root_.on.push_back(fixed);
     for (Label label : best_.likely) {
       if (label == fixed) continue;

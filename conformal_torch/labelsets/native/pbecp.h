@@ -19,7 +19,7 @@ class Pbecp {
     const int32_t l1 = find_l1(budget);
     for (int32_t position = 0; position < l1; ++position) found.enter(caecp_.label(position));
     zeros_.clear(), selected_.clear();
-    generate({caecp_.floor(), l1, 0}, found.threshold);
+    generate({caecp_.least_score(), l1, 0}, found.threshold);
     while (!selected_.empty()) {
       const Prefix prefix = selected_.back();
       selected_.pop_back();

@@ -28,7 +28,7 @@ class Root {
 
   // Starts from a whole row, without the labels that cost more than `threshold` allows.
   void reset(const RowCosts& costs, Cost threshold, Budget& budget) {
-    reset(costs.floor);
+    reset(costs.least_score);
     const Cost slack = threshold - bound;
     const Cost* gains = costs.gains.data();
     Candidate* out = candidates.spare(costs.labels());
@@ -42,8 +42,8 @@ class Root {
     settle(threshold, budget);
   }
 
-  void reset(Cost floor) {
-    bound = floor;
+  void reset(Cost least_score) {
+    bound = least_score;
     on.clear();
     candidates.clear();
   }

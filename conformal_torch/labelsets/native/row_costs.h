@@ -15,10 +15,10 @@ struct Loss {
   double power;
 };
 
-// A combination scores floor + the sum of cost_on(gain) or cost_off(gain) over the labels + its interactions.
+// A combination scores least_score + the sum of cost_on(gain) or cost_off(gain) over the labels + its interactions.
 struct RowCosts {
   // The score with every label in its cheaper state and no pair counted: a lower bound.
-  Cost floor = 0;
+  Cost least_score = 0;
   // What each label costs on, less what it costs off. It includes mu's diagonal unless `load` was told not to.
   std::vector<Cost> gains;
 
@@ -26,12 +26,12 @@ struct RowCosts {
 
   // From then on, the combinations without `label` are out of reach.
   void require(Label label) {
-    floor = std::min(floor + cost_on(gains[label]), kMaxCost);
+    least_score = std::min(least_score + cost_on(gains[label]), kMaxCost);
     gains[label] = -kMaxCost;
   }
 
   Cost score(const bool* target, Combination& scratch) const {
-    Cost total = floor;
+    Cost total = least_score;
     scratch.clear();
     for (Label label = 0; label < labels(); ++label) {
       total = capped_sum(total, target[label] ? cost_on(gains[label]) : cost_off(gains[label]));
@@ -55,15 +55,15 @@ inline Cost to_units(double cost) {
 // `costs` maps an output to the costs of its likelier and its less likely state.
 template <class Real, class Costs>
 Cost fill_gains(const Real* outputs, Label labels, double middle, Cost* gains, Costs costs) {
-  Cost floor = 0;  // No overflow: the likelier state costs at most 1.
+  Cost least_score = 0;  // No overflow: the likelier state costs at most 1.
   for (Label label = 0; label < labels; ++label) {
     const double output = outputs[label];
     const auto [likely, unlikely] = costs(output);
     const Cost cheap = to_units(likely), extra = std::max<Cost>(to_units(unlikely) - cheap, 0);
     gains[label] = output > middle ? -extra : extra;
-    floor += cheap;
+    least_score += cheap;
   }
-  return floor;
+  return least_score;
 }
 
 struct Two {
@@ -86,7 +86,7 @@ Cost fill_gains_by_error(const Real* outputs, Label labels, bool probabilities, 
 
 }  // namespace detail
 
-// Fills `gains` without mu's diagonal, and returns the floor.
+// Fills `gains` without mu's diagonal, and returns the least score.
 template <class Real>
 CONFORMAL_VECTORISED Cost gains_of_outputs(const Real* outputs, Label labels, Loss loss, Cost* gains) {
   if (loss.power == 0 && !loss.probabilities) {
@@ -109,7 +109,7 @@ CONFORMAL_VECTORISED Cost gains_of_outputs(const Real* outputs, Label labels, Lo
   });
 }
 
-// Moves mu's diagonal into the gains, and returns how far that lifts the floor.
+// Moves mu's diagonal into the gains, and returns how far that lifts the least score.
 CONFORMAL_VECTORISED inline Cost add_diagonal(const Cost* diagonal, Label labels, Cost* gains) {
   // Summed in two halves, which cannot overflow and still vectorises.
   Cost high = 0, low = 0;
@@ -126,21 +126,22 @@ struct Outputs {
   const float* floats = nullptr;
   const double* doubles = nullptr;
   const Cost* gains = nullptr;
-  const Cost* floors = nullptr;
+  const Cost* least_scores = nullptr;
   Loss loss{};
 
   void load(int64_t row, const Interactions& mu, RowCosts& costs, bool with_diagonal = true) const {
     const Label labels = mu.labels();
     costs.gains.resize(labels);
     Cost* out = costs.gains.data();
-    if (floats) costs.floor = gains_of_outputs(floats + row * labels, labels, loss, out);
-    if (doubles) costs.floor = gains_of_outputs(doubles + row * labels, labels, loss, out);
+    if (floats) costs.least_score = gains_of_outputs(floats + row * labels, labels, loss, out);
+    if (doubles) costs.least_score = gains_of_outputs(doubles + row * labels, labels, loss, out);
     if (gains) {
       const auto capped = [](Cost cost) { return std::clamp(cost, -kMaxCost, kMaxCost); };
       std::transform(gains + row * labels, gains + (row + 1) * labels, out, capped);
-      costs.floor = capped(floors[row]);
+      costs.least_score = capped(least_scores[row]);
     }
-    if (with_diagonal) costs.floor = std::min(costs.floor + add_diagonal(mu.diagonal.data(), labels, out), kMaxCost);
+    if (with_diagonal)
+      costs.least_score = std::min(costs.least_score + add_diagonal(mu.diagonal.data(), labels, out), kMaxCost);
   }
 };
 

@@ -41,14 +41,16 @@ class Sizer {
     if (complete) return {at_least, true, 0};
 
     Budget unlimited = budget.another(kMaxCost);
-    seed_ = static_cast<uint64_t>(threshold) * 0x2545f4914f6cdd1d + static_cast<uint64_t>(costs.floor);
+    // The seed is a hash of the row, so that an estimate does not depend on the batch.
+    seed_ = static_cast<uint64_t>(threshold) * 0x2545f4914f6cdd1d + static_cast<uint64_t>(costs.least_score);
     tilt_.reset(root_, threshold, unlimited);
     correct_tilt(unlimited);
+    // A link is listed twice, and takes 8 steps for all particles together.
     const int64_t steps_per_run = int64_t{Population::kCount} * tilt_.size() + 4 * tilt_.links() + 1;
     const auto runs = std::clamp<int64_t>(kStepsPerRound / steps_per_run, kFewestRuns, kMostRuns);
     first_round(runs, unlimited);
     LogSize estimate = combine_runs();
-    const auto [rounds, wanted_error] = quick ? std::pair(3, 0.07) : std::pair(12, 0.04);
+    const auto [rounds, wanted_error] = quick ? kQuick : kThorough;
     for (int round = 1; round < rounds && estimate.standard_error > wanted_error; ++round) {
       add_runs(runs, unlimited);
       estimate = combine_runs();
@@ -59,11 +61,24 @@ class Sizer {
   }
 
  private:
+  struct Target {
+    int rounds;
+    double error;
+  };
+  // Rounds are added until the standard error of the log size is this small, or there are this many.
+  static constexpr Target kQuick{3, 0.07}, kThorough{12, 0.04};
+  // A round takes as many steps as counting did, with enough runs for their spread to give an error.
   static constexpr int64_t kStepsPerRound = 600'000, kFewestRuns = 8, kMostRuns = 32;
+  // Annealing may take about a second in all, and sweeps over the labels up to kMostSweeps times in a stride.
   static constexpr int64_t kAnnealingSteps = 400'000'000, kMostSweeps = 8;
+  // The most Newton steps that correct lambda.
   static constexpr int kCorrections = 5;
-  static constexpr double kPoorError = 0.07, kLeadOfCaution = 0.1;
+  // Above this standard error, annealing gives a second estimate.
+  static constexpr double kPoorError = 0.07;
+  // The bold look ahead can miss whole clusters, so it is kept only if its mean log size leads by this much.
+  static constexpr double kLeadOfCaution = 0.1;
 
+  // A linear congruential generator, with Knuth's multiplier.
   uint64_t next_seed() { return seed_ = seed_ * 0x5851f42d4c957f2d + 1; }
 
   SizeRun run_once(Budget& budget) { return particles_.run(tilt_, next_seed(), budget); }

@@ -67,7 +67,7 @@ class Tilt {
     for (auto* each : {&chance_, &beside_conflict_, &modelled_, &influence, &outlook}) each->assign(size(), 0);
 
     // The log of the size is at least lambda times the slack above the best score, which bounds lambda.
-    double low = std::log(0.01 / (slack + 1)), high = std::log(100.0 * (size() + 1) / (slack + 1));
+    double low = -std::log(kLambdaMargin * (slack + 1)), high = std::log(kLambdaMargin * (size() + 1) / (slack + 1));
     for (int halving = 0; halving < kHalvings; ++halving) {
       lambda = std::exp((low + high) / 2);
       sweep(budget);
@@ -91,7 +91,7 @@ class Tilt {
   void look_ahead(bool cautious) {
     const double mean = std::accumulate(modelled_.begin(), modelled_.end(), 0.0) / size();
     for (int32_t j = 0; j < size(); ++j)
-      influence[j] = cautious ? 0.45 * std::lerp(modelled_[j], mean, 0.7) : modelled_[j];
+      influence[j] = cautious ? kCautiousStrength * std::lerp(modelled_[j], mean, kCautiousBlend) : modelled_[j];
     double total_later = 0;
     for (int32_t j = size() - 1; j >= 0; --j) {
       outlook[j] = rest * total_later;
@@ -105,7 +105,17 @@ class Tilt {
   }
 
  private:
+  // These constants steer the sampler. The weights correct for any values, so they change its variance and not its
+  // mean. Lambda times the slack is sought from 1 / kLambdaMargin, where all members weigh the same, to kLambdaMargin a
+  // label.
+  static constexpr double kLambdaMargin = 100;
+  // That many halvings of the range of log lambda fix it to within 1%. The model then settles in a few sweeps.
   static constexpr int kHalvings = 13, kSweeps = 3;
+  // The cautious look ahead moves each label's influence this far towards the mean, and scales it down. Both are
+  // empirical values.
+  static constexpr double kCautiousBlend = 0.7, kCautiousStrength = 0.45;
+  // Between these, exp does not overflow and a label's chance stays below 1, so that the log of the rest is finite.
+  static constexpr double kLeastCost = -30, kMostCost = 700;
 
   // Updates each label's chance of being on, given the others', and returns the expected excess.
   double sweep(Budget& budget) {
@@ -120,7 +130,7 @@ class Tilt {
         pairs += links_[k].change * beside_conflict_[links_[k].other];
       }
       const double whole = std::floor(on), sized = std::lerp(size_cost(whole), size_cost(whole + 1), on - whole);
-      const double p = 1 / (1 + std::exp(std::clamp(lambda * (costs[j] + sized) + pressure, -30.0, 700.0)));
+      const double p = 1 / (1 + std::exp(std::clamp(lambda * (costs[j] + sized) + pressure, kLeastCost, kMostCost)));
       const double spared = typical_[j] > 0 ? std::exp(-lambda * typical_[j]) : 1, remaining = 1 - p + p * spared;
       chance_[j] = p;
       modelled_[j] = typical_[j] > 0 ? -std::log(remaining) / typical_[j] : 0;
