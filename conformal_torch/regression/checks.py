@@ -18,17 +18,17 @@ class FittingRows:
     """At least two checked rows with no missing target: float64, on one device, and not shared with the caller."""
 
     preds: Tensor
-    """`[n, m]`"""
+    """`[n, m]`: the model's outputs."""
     residuals: Tensor
     """`[n, m]`: target − preds."""
     features: Tensor | None
-    """`[n, d]`, or None if the score needs none."""
+    """`[n, d]`: the features, or None if the score needs none."""
 
 
 def fitting_rows(
     preds: Array | None, target: Array, features: Array | None, *, needs_features: bool, drop_missing: bool
 ) -> FittingRows:
-    """The arguments of `fit`, checked."""
+    """Checks the arguments of `fit`, and leaves out the rows with a missing target."""
     if preds is None:
         raise ValueError("a regression score learns from residuals: pass preds= to fit as well as target=")
     preds = checked_preds(preds)
@@ -41,7 +41,7 @@ def fitting_rows(
 
 
 def checked_preds(preds: Array, n_targets: int | None = None) -> Tensor:
-    """float64 `[B, m]` from `[B, m]` or, for one target, `[B]`. It may share memory with `preds`."""
+    """Makes float64 `[B, m]` from `[B, m]` or, for one target, `[B]`. It may share memory with `preds`."""
     tensor = _dense(preds, "preds")
     shape = tuple(tensor.shape)
     if shape == (0,) and n_targets is not None:  # An empty list does not say how wide its rows are.
@@ -55,10 +55,10 @@ def checked_preds(preds: Array, n_targets: int | None = None) -> Tensor:
     return tensor.double()
 
 
-def shaped_target(target: Array, preds: Tensor, *, candidates: bool = False) -> Tensor:
-    """`[B, m]` like the checked `preds`, and on its device, in the caller's dtype. Values are not looked at.
+def checked_target(target: Array, preds: Tensor, *, drop_missing: bool, candidates: bool = False) -> Tensor:
+    """Shapes `target` like the checked `preds` and moves it to their device, in the caller's dtype.
 
-    With `candidates`, `[B, K, m]` passes too.
+    With `candidates`, `[B, K, m]` passes too. NaN stands for a missing target, and passes only with `drop_missing`.
     """
     tensor = _dense(target, "target")
     shape, (rows, m) = tuple(tensor.shape), preds.shape
@@ -66,21 +66,15 @@ def shaped_target(target: Array, preds: Tensor, *, candidates: bool = False) -> 
     if tensor.ndim not in ((2, 3) if candidates else (2,)) or (tensor.shape[0], tensor.shape[-1]) != (rows, m):
         many = f", or ({rows}, K, {m}) for K candidates a row" if candidates else ""
         raise ValueError(f"target has shape {shape}, but must have the shape of preds, {(rows, m)}{many}")
-    return tensor.to(preds.device)
-
-
-def checked_target(target: Array, preds: Tensor, *, drop_missing: bool, candidates: bool = False) -> Tensor:
-    """`shaped_target`, with its values checked. NaN stands for a missing target, and stays only with `drop_missing`."""
-    tensor = shaped_target(target, preds, candidates=candidates)
     if not _in_range(tensor):
         if not drop_missing:
             refuse_rows(tensor.isnan(), "target is missing (NaN)", _DROP_ADVICE)
         _refuse_huge_values(tensor, "target")
-    return tensor
+    return tensor.to(preds.device)
 
 
 def checked_features(features: Array | None, preds: Tensor, n_features: int | None = None) -> Tensor:
-    """`[B, d]` on the device of the checked `preds`, in the caller's dtype. Further dimensions are flattened."""
+    """Makes `[B, d]` on the device of the checked `preds`, in the caller's dtype. Further dimensions are flattened."""
     if features is None:
         raise ValueError("this score depends on each row's features: pass features=, of shape [rows, features]")
     tensor = _dense(features, "features")
@@ -104,7 +98,7 @@ def _dense(values: Array, name: str) -> Tensor:
 
 
 def _in_range(values: Tensor) -> bool:
-    """Whether all values are usable, in one pass and without a temporary. Meta tensors have no values to refuse."""
+    """Tests whether all values are usable, in one pass with no temporary. Meta tensors have no values to refuse."""
     if not values.is_floating_point() or values.numel() == 0 or values.is_meta:
         return True
     return bool((torch.stack(values.aminmax()).double().abs() <= LARGEST_VALUE).all())

@@ -58,7 +58,7 @@ class UnguaranteedCopula:
         return self
 
     def level(self, alpha: float = 0.1) -> float:
-        """The level u that all targets share."""
+        """Finds the level u that all targets share."""
         coverage, levels = float(1 - exact_alpha(alpha)), self._calibrated()[1]
         n, m = levels.shape
         if self.copula == "empirical":
@@ -68,7 +68,7 @@ class UnguaranteedCopula:
         return min(coverage ** (m**-inverse_theta), n / (n + 1))
 
     def predict(self, preds: Array, *, alpha: float = 0.1, features: Array | None = None) -> Boxes:
-        """Boxes that aim at a coverage of 1 − `alpha`, and may fall far short of it."""
+        """Gives boxes that aim at a coverage of 1 − `alpha`, and may fall far short of it."""
         return self._calibrated()[0].region(preds, self.level(alpha), features=features)
 
     def _calibrated(self) -> tuple[CopulaScore, Tensor]:
@@ -78,7 +78,7 @@ class UnguaranteedCopula:
 
 
 def _mean_kendall_tau(values: Tensor) -> float:
-    """Over all pairs of columns of `[n, m]`. Each row meets a bounded number of others, which keeps the time linear."""
+    """Averages Kendall's τ over all pairs of columns. Each row meets a bounded number of others, for linear time."""
     n, m = values.shape
     shifts = range(1, n, max(1, n // _MOST_PARTNERS))
     agreement = 0.0

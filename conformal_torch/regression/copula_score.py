@@ -1,5 +1,6 @@
 """The score whose regions are boxes: Messoudi, Destercke and Rousseau's SEC and NEC, with the guarantee kept."""
 
+import math
 from typing import Self
 
 import torch
@@ -9,7 +10,7 @@ from conformal_torch.core.inputs import Array, as_device, as_tensor, row_thresho
 from conformal_torch.core.score import Score
 from conformal_torch.core.settings import positive_number, true_or_false, whole_number
 from conformal_torch.core.state import State
-from conformal_torch.regression.boxes import Boxes, chunks, residual_sizes
+from conformal_torch.regression.boxes import Boxes, box_chunks, residual_sizes
 from conformal_torch.regression.checks import (
     FittingRows,
     checked_features,
@@ -17,10 +18,11 @@ from conformal_torch.regression.checks import (
     checked_target,
     fitting_rows,
 )
-from conformal_torch.regression.chunks import MEMORY_BUDGET, checked_budget
-from conformal_torch.regression.copula_difficulty import Difficulty, robust_scales
+from conformal_torch.regression.chunks import MEMORY_BUDGET
+from conformal_torch.regression.copula_difficulty import Difficulty
 from conformal_torch.regression.marginals import Marginals
 from conformal_torch.regression.network import Training
+from conformal_torch.regression.spread import robust_scales
 
 
 class CopulaScore(Score, kind="copula_score"):
@@ -36,7 +38,7 @@ class CopulaScore(Score, kind="copula_score"):
             residual's size from `features` and `preds`, so easy rows get smaller boxes.
         offset: β, which is added to the predicted size so that no interval shrinks to nothing, in the targets' units.
             The default is a tenth of the standard deviation of each target's residuals.
-        seed: Of the network's training. The global random state is neither read nor changed.
+        seed: The seed of the network's training. The global random state is neither read nor changed.
         drop_missing: Leave out rows whose target has a NaN, in place of raising.
         memory_budget: Bytes of working memory for scores and membership, beyond inputs and results.
 
@@ -61,8 +63,8 @@ class CopulaScore(Score, kind="copula_score"):
         self.normalized = self.needs_features = true_or_false(normalized, "normalized")
         self.offset = None if offset is None else positive_number(offset, "offset", zero=True)
         self.seed = whole_number(seed, "seed", 0)
-        self.drop_missing = bool(drop_missing)
-        self.memory_budget = checked_budget(memory_budget)
+        self.drop_missing = true_or_false(drop_missing, "drop_missing")
+        self.memory_budget = math.ceil(positive_number(memory_budget, "memory_budget"))
         self._marginals: Marginals | None = None
         self._difficulty: Difficulty | None = None
 
@@ -77,25 +79,25 @@ class CopulaScore(Score, kind="copula_score"):
 
     def score(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
         """float64 `[B]`: the highest of the targets' levels. It passes 1 well beyond the largest fitting residual."""
-        preds, difficulty, marginals = self._rows(preds, features)
+        preds, difficulty, marginals = self._checked(preds, features)
         target = checked_target(target, preds, drop_missing=self.drop_missing)
         scores = preds.new_empty(len(preds))
-        for rows in chunks(len(preds), preds.shape[1], self.memory_budget, preds.device):
+        for rows in box_chunks(len(preds), preds.shape[1], self.memory_budget, preds.device):
             scores[rows] = marginals.level(residual_sizes(target[rows], preds[rows], difficulty[rows])).amax(dim=1)
         return scores
 
     def region(self, preds: Array, threshold: float | Array, *, features: Array | None = None) -> Boxes:
-        """The boxes in which each target stays at or below the level `threshold` (one number, or `[B]`)."""
+        """Gives the boxes in which each target stays at or below the level `threshold` (one number, or `[B]`)."""
         preds = as_tensor(preds, "preds")
-        center, difficulty, marginals = self._rows(preds, features)
+        center, difficulty, marginals = self._checked(preds, features)
         return Boxes(
             center.clone(memory_format=torch.contiguous_format),
-            difficulty,
             row_thresholds(threshold, len(center), center.device),
+            difficulty,
             marginals,
-            flat=preds.ndim == 1,
+            _flat=preds.ndim == 1,
             drop_missing=self.drop_missing,
-            memory_budget=self.memory_budget,
+            _memory_budget=self.memory_budget,
         )
 
     def to(self, device: torch.device | str) -> Self:
@@ -113,8 +115,8 @@ class CopulaScore(Score, kind="copula_score"):
         score._marginals, score._difficulty = state["marginals"], state["difficulty"]
         return score
 
-    def _rows(self, preds: Array, features: Array | None) -> tuple[Tensor, Tensor, Marginals]:
-        """The checked `preds`, each row's difficulty, and the marginals, all on the device of `preds`."""
+    def _checked(self, preds: Array, features: Array | None) -> tuple[Tensor, Tensor, Marginals]:
+        """Returns the checked `preds`, each row's difficulty, and the marginals, all on the device of `preds`."""
         if self._marginals is None:
             raise ValueError(
                 "the score is not fitted: call fit(preds=, target=) on rows other than the calibration rows"
@@ -128,7 +130,7 @@ class CopulaScore(Score, kind="copula_score"):
         if difficulty is None or features is None:
             return preds.new_ones(len(preds), 1)
         difficulty, found = difficulty.to(preds.device), torch.empty_like(preds)
-        for rows in chunks(len(preds), difficulty.network.width, self.memory_budget, preds.device):
+        for rows in box_chunks(len(preds), difficulty.network.width, self.memory_budget, preds.device):
             found[rows] = difficulty(preds[rows], features[rows])
         return found
 

@@ -1,6 +1,5 @@
 """What gives each row's ellipsoid its shape: the interface, and the one covariance that all rows share."""
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -10,14 +9,15 @@ import torch
 from torch import Tensor
 
 from conformal_torch.core.settings import Configured
-from conformal_torch.core.state import State, Storable
+from conformal_torch.core.state import State
 from conformal_torch.regression.checks import FittingRows
+from conformal_torch.regression.learned_state import LearnedState
 from conformal_torch.regression.spread import global_covariance
 
 
 @dataclass(frozen=True)
 class Shapes:
-    """The ellipsoids of `B` rows, before they are scaled to a threshold. float64."""
+    """The float64 ellipsoids of `B` rows, before they are scaled to a threshold."""
 
     factor: Tensor
     """`[B, m, m]`, or `[1, m, m]` if all rows share it: the lower Cholesky factor, with a positive diagonal."""
@@ -25,7 +25,7 @@ class Shapes:
     """`[B, m]`: the centre minus the prediction. None stands for zero."""
 
 
-class Covariance(Configured, Storable, ABC):
+class Covariance(Configured, LearnedState, ABC):
     """Gives `EllipsoidScore` a covariance for each row.
 
     The score checks the inputs, splits the rows into chunks, and fits a shallow copy of this object. So `fit` must
@@ -39,13 +39,13 @@ class Covariance(Configured, Storable, ABC):
     """Whether all rows get the same factor, which a region then keeps once."""
 
     degrees_of_freedom: float = math.inf
-    """Of the Student-t law whose scale matrix this is; inf for a Gaussian. Only the density score reads it."""
+    """The ν of the Student-t law whose scale matrix this is, or inf for a Gaussian. Only the density score reads it."""
 
     n_targets: int | None = None
-    """`m`, which the score then demands of `preds`. Set by `fit` and `from_state`."""
+    """The number of targets, which the score then demands of `preds`. `fit` and `from_state` set it."""
 
     n_features: int | None = None
-    """`d`, which the score then demands of `features`. Set by `fit` and `from_state`."""
+    """The number of features, which the score then demands of `features`. `fit` and `from_state` set it."""
 
     @property
     def is_fitted(self) -> bool:
@@ -58,7 +58,7 @@ class Covariance(Configured, Storable, ABC):
 
     @abstractmethod
     def shapes(self, preds: Tensor, features: Tensor | None) -> Shapes:
-        """For one chunk of float64 `preds` `[B, m]` and `features` `[B, d]`, on the device that `to` was given.
+        """Gives the shapes of a chunk of float64 `preds` `[B, m]` and `features` `[B, d]`, on this object's device.
 
         A row's result must not depend on the other rows, and nothing here may wait for the device.
         """
@@ -67,18 +67,8 @@ class Covariance(Configured, Storable, ABC):
         """Raises `ValueError` for rows that `shapes` cannot take. Gets the whole batch, in the caller's dtype."""
 
     def bytes_per_row(self, device: torch.device) -> int:
-        """The working memory of `shapes` for each row, beyond a few copies of its inputs and its result."""
+        """Estimates the working memory of `shapes` for each row, beyond a few copies of its inputs and its result."""
         return 0
-
-    def to(self, device: torch.device | str) -> Self:
-        """A shallow copy with every attribute that is a tensor, or a list of tensors, on `device`."""
-        moved = copy.copy(self)
-        for name, value in vars(self).items():
-            if isinstance(value, Tensor):
-                setattr(moved, name, value.to(device))
-            elif isinstance(value, list) and all(isinstance(item, Tensor) for item in value):
-                setattr(moved, name, [item.to(device) for item in value])
-        return moved
 
 
 class GlobalCovariance(Covariance, kind="global_covariance"):

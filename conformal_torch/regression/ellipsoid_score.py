@@ -10,10 +10,10 @@ from torch import Tensor
 
 from conformal_torch.core.inputs import Array, as_device, as_tensor, row_thresholds
 from conformal_torch.core.score import Score
-from conformal_torch.core.settings import true_or_false
+from conformal_torch.core.settings import positive_number, true_or_false
 from conformal_torch.core.state import State
 from conformal_torch.regression.checks import checked_features, checked_preds, checked_target, fitting_rows
-from conformal_torch.regression.chunks import MEMORY_BUDGET, checked_budget, row_chunks
+from conformal_torch.regression.chunks import MEMORY_BUDGET, row_chunks
 from conformal_torch.regression.covariance import Covariance, GlobalCovariance
 from conformal_torch.regression.ellipsoids import Ellipsoids, squared_distances
 from conformal_torch.regression.radial import Radial
@@ -62,8 +62,8 @@ class EllipsoidScore(Score, kind="ellipsoid_score"):
         self.covariance = GlobalCovariance() if covariance is None else covariance
         self.needs_features: bool = self.covariance.needs_features
         self.density = true_or_false(density, "density")
-        self.drop_missing = bool(drop_missing)
-        self.memory_budget = checked_budget(memory_budget)
+        self.drop_missing = true_or_false(drop_missing, "drop_missing")
+        self.memory_budget = math.ceil(positive_number(memory_budget, "memory_budget"))
 
     @property
     def is_fitted(self) -> bool:
@@ -117,21 +117,11 @@ class EllipsoidScore(Score, kind="ellipsoid_score"):
         return self
 
     def state(self) -> State:
-        return {
-            "covariance": self.covariance,
-            "density": self.density,
-            "drop_missing": self.drop_missing,
-            "memory_budget": self.memory_budget,
-        }
+        return self.settings
 
     @classmethod
     def from_state(cls, state: State) -> Self:
-        return cls(
-            state["covariance"],
-            state["density"],
-            drop_missing=state["drop_missing"],
-            memory_budget=state["memory_budget"],
-        )
+        return cls(**state)
 
     def _radial(self, preds: Tensor) -> Radial:
         return Radial(preds.shape[1], self.density, self.covariance.degrees_of_freedom)
@@ -149,7 +139,7 @@ class EllipsoidScore(Score, kind="ellipsoid_score"):
         return preds, features
 
     def _chunks(self, preds: Tensor, features: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each chunk's rows, centres and factors."""
+        """Yields each chunk's rows, centres and factors."""
         covariance, m = self.covariance.to(preds.device), preds.shape[1]
         # The caller still holds one chunk's factors while the next are made.
         own = 8 * (4 * m * m + 8 * m + (0 if features is None else 2 * features.shape[1]))

@@ -2,30 +2,27 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Self
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from conformal_torch.core.columns import AnswerOptions, Column
-from conformal_torch.core.inputs import Array
-from conformal_torch.core.region import Region
 from conformal_torch.regression import kernels
-from conformal_torch.regression.checks import checked_target
-from conformal_torch.regression.chunks import MEMORY_BUDGET, row_chunks
+from conformal_torch.regression.chunks import row_chunks
 from conformal_torch.regression.radial import Radial, log_determinant, log_unit_ball, sum_columns
+from conformal_torch.regression.region import RegressionRegion
 
 _BOUNDS_MARGIN = 1e-13  # Rounding must not leave a point that `contains` accepts outside the box.
 
 
 def squared_distances(factor: Tensor, center: Tensor, targets: Tensor) -> Tensor:
-    """`kernels.squared_distances`, with inf where a target is so far out that the sums overflow, or is missing."""
+    """Computes squared Mahalanobis distances, with inf where a target is missing or the sums overflow."""
     return kernels.squared_distances(factor, center, targets).nan_to_num_(nan=math.inf, posinf=math.inf)
 
 
 @dataclass(eq=False, repr=False)
-class Ellipsoids(Region):
+class Ellipsoids(RegressionRegion):
     """For each of `B` rows, the points `center + radius * factor @ u` with |u| ≤ 1. `EllipsoidScore` makes them.
 
     With one target they are intervals. An infinite threshold gives the whole space. Under the density score a row's
@@ -41,33 +38,17 @@ class Ellipsoids(Region):
     [[2.0, 1.0]]
     """
 
-    center: Tensor
-    """float64 `[B, m]`: the prediction, plus the covariance's shift if it has one."""
-    threshold: Tensor
-    _factor: Tensor  # [1, m, m] if all rows share it.
     _radial: Radial
-    _flat: bool = field(default=False, kw_only=True)  # The predictions were [B].
-    _memory_budget: int = field(default=MEMORY_BUDGET, kw_only=True)
-    drop_missing: bool = field(default=False, kw_only=True)
-
-    def __repr__(self) -> str:
-        return f"Ellipsoids(rows={len(self)}, targets={self._radial.m})"
-
-    def __getitem__(self, rows: int | slice | Array) -> Self:
-        """The regions of some rows, chosen as a tensor's are. One row stays a batch of one."""
-        index = torch.arange(len(self), device=self.center.device)[rows].reshape(-1)
-        factor = self._factor if len(self._factor) == 1 else self._factor[index]
-        return replace(self, center=self.center[index], threshold=self.threshold[index], _factor=factor)
 
     @property
     def factor(self) -> Tensor:
         """float64 `[B, m, m]`: the lower Cholesky factor of `covariance`."""
-        return self._factor.expand(len(self), -1, -1)
+        return self._shape.expand(len(self), -1, -1)
 
     @property
     def covariance(self) -> Tensor:
         """float64 `[B, m, m]`: each row's covariance Σ, before scaling. The boundary is at rᵀΣ⁻¹r = `radius`²."""
-        return (self._factor @ self._factor.mT).expand(len(self), -1, -1)
+        return (self._shape @ self._shape.mT).expand(len(self), -1, -1)
 
     @property
     def radius(self) -> Tensor:
@@ -79,29 +60,10 @@ class Ellipsoids(Region):
         """bool `[B]`: whether even the centre scores above the threshold."""
         return self._lowest() > self.threshold
 
-    def contains(self, target: Array) -> Tensor:
-        """bool `[B]` for `target` `[B, m]`, or `[B, K]` for `K` candidates a row, `[B, K, m]`.
-
-        This is `score <= threshold` to the last bit, and reuses each row's factor.
-        """
-        target = checked_target(target, self.center, drop_missing=self.drop_missing, candidates=True)
-        inside = self._compare_scores(target if target.ndim == 3 else target[:, None])
-        return inside if target.ndim == 3 else inside[:, 0]
-
     def log_size(self) -> Tensor:
         """float64 `[B]`: the log volume; −inf where empty or a single point, +inf for the whole space."""
         m = self._radial.m
         return m * self.radius.log() + self._of_factors(log_determinant) + log_unit_ball(m)
-
-    def bounds(self) -> tuple[Tensor, Tensor]:
-        """`(lower, upper)`, shaped like the predictions: the smallest box around each ellipsoid.
-
-        An empty region has lower = +inf and upper = −inf.
-        """
-        deviations = self._of_factors(lambda factor: sum_columns(factor * factor).sqrt())
-        reach = (self.radius * (1 + _BOUNDS_MARGIN)).masked_fill(self.empty, -math.inf)[:, None] * deviations
-        lower, upper = self.center - reach, self.center + reach
-        return (lower[:, 0], upper[:, 0]) if self._flat else (lower, upper)
 
     def axes(self) -> tuple[Tensor, Tensor]:
         """`(lengths, directions)`: half-axes `[B, m]`, longest first, and their unit vectors as `[B, m, m]` columns.
@@ -112,18 +74,22 @@ class Ellipsoids(Region):
         return self.radius[:, None] * both[:, 0], both[:, 1:].expand(len(self), -1, -1)
 
     def columns(self, options: AnswerOptions) -> dict[str, Column]:
-        """The fields that the command writes: those of every region, with `radius` and `covariance`."""
+        """Gives the fields that the command writes: those of every region, with `radius` and `covariance`."""
         shape = {"radius": Column.of(self.radius), "covariance": Column([[float]], self.covariance.tolist())}
         return super().columns(options) | shape
 
-    def _compare_scores(self, targets: Tensor) -> Tensor:
-        rows, candidates, m = targets.shape
-        inside = self.center.new_empty(rows, candidates, dtype=torch.bool)
+    def _reach(self) -> Tensor:
+        deviations = self._of_factors(lambda factor: sum_columns(factor * factor).sqrt())
+        return (self.radius * (1 + _BOUNDS_MARGIN)).masked_fill(self.empty, -math.inf)[:, None] * deviations
+
+    def _holds(self, candidates: Tensor) -> Tensor:
+        rows, n_candidates, m = candidates.shape
+        inside = self.center.new_empty(rows, n_candidates, dtype=torch.bool)
         lowest, per_candidate = self._lowest().expand(rows), 8 * (3 * m + 6)
-        for some in row_chunks(rows, candidates * per_candidate + 8 * m * m, self._memory_budget):
-            factor = self._factor if len(self._factor) == 1 else self._factor[some]
-            for part in row_chunks(candidates, per_candidate, self._memory_budget):
-                chunk = targets[some, part]
+        for some in row_chunks(rows, n_candidates * per_candidate + 8 * m * m, self._memory_budget):
+            factor = self._shape_of(some)
+            for part in row_chunks(n_candidates, per_candidate, self._memory_budget):
+                chunk = candidates[some, part]
                 scores = self._radial.score(squared_distances(factor, self.center[some], chunk), lowest[some, None])
                 inside[some, part] = scores <= self.threshold[some, None]
                 if self.drop_missing:
@@ -134,9 +100,9 @@ class Ellipsoids(Region):
         return self._of_factors(self._radial.lowest)
 
     def _of_factors(self, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """`function` of the distinct factors, a chunk at a time."""
-        chunks = row_chunks(len(self._factor), 64 * self._radial.m**2, self._memory_budget)
-        return torch.cat([function(self._factor[rows]) for rows in chunks or [slice(0)]])
+        """Applies `function` to the distinct factors, a chunk at a time."""
+        chunks = row_chunks(len(self._shape), 64 * self._radial.m**2, self._memory_budget)
+        return torch.cat([function(self._shape[rows]) for rows in chunks or [slice(0)]])
 
 
 def _lengths_above_directions(factor: Tensor) -> Tensor:

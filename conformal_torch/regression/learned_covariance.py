@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from conformal_torch.core.settings import positive_number
+from conformal_torch.core.settings import positive_number, true_or_false
 from conformal_torch.core.state import State
 from conformal_torch.regression.checks import FittingRows
 from conformal_torch.regression.covariance import Covariance, Shapes
@@ -38,8 +38,8 @@ class LearnedCovariance(Covariance, kind="learned_covariance"):
         hidden: The width of each hidden layer, up to 1,024.
         degrees_of_freedom: ν of the Student-t loss and of the density score. Lower is more tolerant of outliers.
         max_steps: The most optimiser steps of each network, on 256 rows a step.
-        learning_rate: Of AdamW. A fit that diverges raises `ValueError`.
-        seed: Of the training. The global random state is neither read nor changed.
+        learning_rate: The step size of AdamW. A fit that diverges raises `ValueError`.
+        seed: The seed of the training. The global random state is neither read nor changed.
 
     >>> import conformal_torch as ct
     >>> generator = torch.Generator().manual_seed(0)
@@ -65,7 +65,7 @@ class LearnedCovariance(Covariance, kind="learned_covariance"):
         learning_rate: float = 6e-3,
         seed: int = 0,
     ) -> None:
-        self.shift = bool(shift)
+        self.shift = true_or_false(shift, "shift")
         self.degrees_of_freedom = positive_number(degrees_of_freedom, "degrees_of_freedom")
         self._training = Training(hidden, max_steps, learning_rate, seed)
 
@@ -81,7 +81,7 @@ class LearnedCovariance(Covariance, kind="learned_covariance"):
 
     def shapes(self, preds: Tensor, features: Tensor | None) -> Shapes:
         m = preds.shape[1]
-        log_scales, shift, couplings = _head(self._network(network_inputs(preds, features)), m)
+        log_scales, shift, couplings = _read_outputs(self._network(network_inputs(preds, features)), m)
         # The factor is G D (I + C)⁻¹ for the global factor G, scales D and couplings C. Solving for it column by column
         # takes only elementwise operations, which, unlike BLAS, round alike in any batch.
         factor = self._global_factor * log_scales.exp()[:, None, :]
@@ -95,12 +95,6 @@ class LearnedCovariance(Covariance, kind="learned_covariance"):
 
     def bytes_per_row(self, device: torch.device) -> int:
         return 8 * (8 * self._network.width + 2 * self._global_factor.numel())
-
-    def to(self, device: torch.device | str) -> Self:
-        moved = super().to(device)
-        if self.is_fitted:
-            moved._network = self._network.to(device)
-        return moved
 
     def state(self) -> State:
         fitted = {"network": self._network, "global_factor": self._global_factor} if self.is_fitted else {}
@@ -122,9 +116,9 @@ class LearnedCovariance(Covariance, kind="learned_covariance"):
         self.n_targets, self.n_features = len(global_factor), len(network.weights[0]) - len(global_factor)
 
     def _loss(self, outputs: Tensor, whitened: Tensor) -> Tensor:
-        """The mean negative log density of a Student-t law, up to a constant."""
+        """Computes the mean negative log density of a Student-t law, up to a constant."""
         m, nu = whitened.shape[1], self.degrees_of_freedom
-        log_scales, shift, couplings = _head(outputs, m)
+        log_scales, shift, couplings = _read_outputs(outputs, m)
         standard = whitened * (-log_scales).exp()
         if couplings is not None:
             standard = standard + (couplings * standard[:, None, :]).sum(dim=2)
@@ -133,7 +127,7 @@ class LearnedCovariance(Covariance, kind="learned_covariance"):
         return ((nu + m) / 2 * (standard.square().sum(dim=1) / nu).log1p() + log_scales.sum(dim=1)).mean()
 
 
-def _head(outputs: Tensor, m: int) -> tuple[Tensor, Tensor, Tensor | None]:
+def _read_outputs(outputs: Tensor, m: int) -> tuple[Tensor, Tensor, Tensor | None]:
     """Reads the outputs as log scales and whitened shifts `[B, m]`, and strictly lower couplings `[B, m, m]` if any.
 
     The first output scales all targets at once, so that a row's overall difficulty is learned from all its residuals.

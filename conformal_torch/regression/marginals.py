@@ -6,13 +6,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from conformal_torch.core.state import State, Storable
+from conformal_torch.regression.learned_state import LearnedState
 
 _MOST_KNOTS = 2048
 
 
-@dataclass(frozen=True, eq=False)
-class Marginals(Storable, kind="marginals"):
+@dataclass(eq=False)
+class Marginals(LearnedState, kind="marginals"):
     """An increasing, piecewise linear map for each target, from a residual's size to its level.
 
     The level of the k-th smallest of n sizes is k / (n + 1). Beyond the largest, the level grows in proportion to the
@@ -26,7 +26,7 @@ class Marginals(Storable, kind="marginals"):
 
     @classmethod
     def of(cls, sizes: Tensor, smallest: Tensor) -> Self:
-        """From float64 `[n, m]` absolute residuals. `smallest` `[m]` keeps a target without error from a width of 0."""
+        """Learns from `[n, m]` absolute residuals. `smallest` `[m]` keeps a target without error from a width of 0."""
         n = len(sizes)
         ranks = _kept_ranks(n)
         levels = (torch.cat([ranks.new_zeros(1), ranks]).double() / (n + 1)).to(sizes.device)
@@ -34,14 +34,14 @@ class Marginals(Storable, kind="marginals"):
         return cls(torch.maximum(knots, smallest[:, None] * levels).contiguous(), levels)
 
     def level(self, sizes: Tensor) -> Tensor:
-        """The level of each of `[..., m]` sizes. Tied residuals get the lowest of their levels."""
+        """Gives the level of each of `[..., m]` sizes. Tied residuals get the lowest of their levels."""
         flat = sizes.reshape(-1, len(self.knots)).T.contiguous()
         above = torch.searchsorted(self.knots, flat).clamp_(1, len(self.levels) - 1)
         ends = self.knots.gather(1, above - 1), self.knots.gather(1, above), self.levels[above - 1], self.levels[above]
         return _interpolate(flat, *ends).T.reshape(sizes.shape)
 
     def within(self, sizes: Tensor, level: Tensor) -> Tensor:
-        """Exactly `self.level(sizes) <= level` for `[B, K, m]` sizes and `[B]` levels, but with one search a row."""
+        """Tests `self.level(sizes) <= level` for `[B, K, m]` sizes and `[B]` levels, but with one search a row."""
         low, high, size_low, size_high = (end[:, None] for end in self._segment(level))
         level = level[:, None, None]
         below_segment = sizes <= size_low.masked_fill(level < 0, -1.0)
@@ -52,24 +52,13 @@ class Marginals(Storable, kind="marginals"):
         return _interpolate(level.clamp(min=0)[:, None], *self._segment(level))
 
     def _segment(self, level: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The levels `[B, 1]` and the sizes `[B, m]` of the knots on either side of each level."""
+        """Finds the levels `[B, 1]` and the sizes `[B, m]` of the knots on either side of each level."""
         above = torch.searchsorted(self.levels, level.contiguous(), right=True).clamp_(1, len(self.levels) - 1)
         return self.levels[above - 1, None], self.levels[above, None], self.knots.T[above - 1], self.knots.T[above]
 
-    def to(self, device: torch.device | str) -> "Marginals":
-        """These marginals on `device`."""
-        return Marginals(self.knots.to(device), self.levels.to(device))
-
-    def state(self) -> State:
-        return {"knots": self.knots, "levels": self.levels}
-
-    @classmethod
-    def from_state(cls, state: State) -> Self:
-        return cls(state["knots"], state["levels"])
-
 
 def _kept_ranks(n: int) -> Tensor:
-    """All ranks from 1, or of many rows a selection that is densest at the top, where thresholds fall."""
+    """Gives all ranks from 1, or of many rows a selection that is densest at the top, where thresholds fall."""
     if n <= _MOST_KNOTS:
         return torch.arange(1, n + 1, device="cpu")
     from_top = n ** torch.linspace(0, 1, _MOST_KNOTS, dtype=torch.float64, device="cpu")
@@ -77,7 +66,7 @@ def _kept_ranks(n: int) -> Tensor:
 
 
 def _interpolate(x: Tensor, x0: Tensor, x1: Tensor, y0: Tensor, y1: Tensor) -> Tensor:
-    """Linear from (x0, y0) to (x1, y1), and beyond x1 on the line through the origin."""
+    """Interpolates from (x0, y0) to (x1, y1), and beyond x1 on the line through the origin."""
     # Not `lerp`: whether it fuses its multiply and add depends on an element's place in the batch.
     within = torch.minimum(y0 + (x - x0) / (x1 - x0) * (y1 - y0), y1)
     return torch.where(x < x1, within, x / x1 * y1)

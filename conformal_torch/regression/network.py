@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
 
@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.functional import hardtanh
 
 from conformal_torch.core.settings import positive_number, whole_number
-from conformal_torch.core.state import State, Storable
+from conformal_torch.core.state import State
+from conformal_torch.regression.learned_state import LearnedState
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Maps the network's outputs `[b, outputs]` and those rows' residuals `[b, m]` to one number."""
@@ -51,7 +52,7 @@ class Training:
 
 
 @dataclass(frozen=True, eq=False)
-class InputScaling:
+class InputScaling(LearnedState):
     """Brings `[B, d]` inputs of any unit and skew to about unit size. All fields are `[d]`."""
 
     low: Tensor
@@ -69,12 +70,9 @@ class InputScaling:
         # Clamped, because a network that extrapolates a log scale gives absurd regions.
         return ((inputs.clamp(self.low, self.high) - self.center) / self.spread).asinh()
 
-    def tensors(self) -> dict[str, Tensor]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
 
 @dataclass(frozen=True, eq=False)
-class Network(Storable, kind="network"):
+class Network(LearnedState, kind="network"):
     """A trained network with two ReLU layers. A row's outputs do not depend on its batch or on the thread count."""
 
     scaling: InputScaling
@@ -87,20 +85,15 @@ class Network(Storable, kind="network"):
         return max(max(weight.shape) for weight in self.weights)
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        """float64 `[B, outputs]`, from float64 `[B, d]` on the network's device."""
+        """Computes float64 `[B, outputs]` from float64 `[B, d]` on the network's device."""
         values = self.scaling(inputs)
         for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             values = values.clamp(0 if layer else -_LARGEST_ACTIVATION, _LARGEST_ACTIVATION)
             values = (values / _ACTIVATION_STEP).round_().mul_(_ACTIVATION_STEP) @ weight + bias
         return values
 
-    def to(self, device: torch.device | str) -> "Network":
-        """This network on `device`."""
-        scaling = InputScaling(**{name: tensor.to(device) for name, tensor in self.scaling.tensors().items()})
-        return Network(scaling, [each.to(device) for each in self.weights], [each.to(device) for each in self.biases])
-
     def state(self) -> State:
-        return {"scaling": self.scaling.tensors(), "weights": self.weights, "biases": self.biases}
+        return {"scaling": self.scaling.state(), "weights": self.weights, "biases": self.biases}
 
     @classmethod
     def from_state(cls, state: State) -> Self:
@@ -108,12 +101,12 @@ class Network(Storable, kind="network"):
 
 
 def network_inputs(preds: Tensor, features: Tensor | None) -> Tensor:
-    """float64 `[B, d + m]`. The predictions join the features, because errors often grow with the value predicted."""
+    """Joins the features and the predictions to `[B, d + m]`, because errors often grow with the value predicted."""
     return preds if features is None else torch.cat([features.double(), preds], dim=1)
 
 
 def train_network(inputs: Tensor, residuals: Tensor, outputs: int, loss: Loss, training: Training) -> Network:
-    """The mean of a few networks, trained on float64 `inputs` `[n, d]` and `residuals` `[n, m]` on their device.
+    """Trains the mean of a few networks on float64 `inputs` `[n, d]` and `residuals` `[n, m]` on their device.
 
     The outputs start at zero, and stay there unless training lowers `loss` on rows that are held out of it. Training
     is in float64, which neither autocast nor TF32 touches, and draws nothing from the global random state.
@@ -128,13 +121,13 @@ def train_network(inputs: Tensor, residuals: Tensor, outputs: int, loss: Loss, t
         for _ in range(_MEMBERS):
             parameters = layers.initial(generator).to(inputs.device)
             if len(inputs) >= _FEWEST_ROWS:
-                parameters = _descend(layers, parameters, inputs, residuals, loss, training, generator)
+                parameters = _train_member(layers, parameters, inputs, residuals, loss, training, generator)
             members.append(layers.split(parameters))
         return _mean_network(scaling, members)
 
 
 def _mean_network(scaling: InputScaling, members: list[tuple[list[Tensor], list[Tensor]]]) -> Network:
-    """One wide network whose outputs are the mean of the members', given as their weights and biases."""
+    """Builds one wide network whose outputs are the mean of the members', given as their weights and biases."""
     first, second, last = zip(*(weights for weights, _ in members), strict=True)
     *hidden_biases, last_biases = zip(*(biases for _, biases in members), strict=True)
     weights = [torch.cat(first, dim=1), torch.block_diag(*second), torch.cat(last) / len(members)]
@@ -170,7 +163,7 @@ class _Layers:
         return values
 
 
-def _descend(
+def _train_member(
     layers: _Layers,
     parameters: Tensor,
     inputs: Tensor,
@@ -179,7 +172,7 @@ def _descend(
     training: Training,
     generator: torch.Generator,
 ) -> Tensor:
-    """The running average of the parameters at the step where its held-out loss was lowest."""
+    """Trains one network, and returns the running average of its parameters where the held-out loss was lowest."""
     order = _shuffled(len(inputs), generator).to(inputs.device)
     inputs, residuals = inputs[order], residuals[order]
     held_out = min(math.ceil(_HELD_OUT_SHARE * len(inputs)), _MOST_HELD_OUT)

@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import Self
 
 import torch
 from torch import Tensor
 
 from conformal_torch.core.inputs import refuse_rows
 from conformal_torch.core.settings import positive_number
-from conformal_torch.core.state import State
 from conformal_torch.regression.checks import FittingRows
 from conformal_torch.regression.covariance import Covariance, Shapes
 
@@ -84,15 +82,8 @@ class PredictedCovariance(Covariance, kind="predicted_covariance"):
             return Shapes(matrices * _diagonal(matrices).sign()[:, None, :])
         return Shapes(_semidefinite_cholesky(matrices))
 
-    def state(self) -> State:
-        return self.settings
-
-    @classmethod
-    def from_state(cls, state: State) -> Self:
-        return cls(**state)
-
     def _faults(self, values: Tensor) -> dict[str, Tensor]:
-        """Each thing that can be wrong with this form, and the rows (bool `[B]`) where it is."""
+        """Names each thing that can be wrong with this form, and the rows (bool `[B]`) where it is."""
         if self.form in _STD_OF:
             std = _STD_OF[self.form](values)
             return {"gives a spread that is not positive and finite": ~((std > 0) & std.isfinite()).all(dim=1)}
@@ -117,7 +108,7 @@ def _diagonal(matrices: Tensor) -> Tensor:
 
 
 def _semidefinite_cholesky(matrices: Tensor) -> Tensor:
-    """The factor of `[B, m, m]` matrices, made regular where they are singular. It rounds alike in any batch."""
+    """Factors `[B, m, m]` matrices, made regular where they are singular. It rounds alike in any batch."""
     rest, factor = matrices.clone(), torch.zeros_like(matrices)
     smallest = _SMALLEST_PIVOT * _diagonal(matrices)
     for j in range(matrices.shape[1]):

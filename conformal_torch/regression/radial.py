@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def sum_columns(values: Tensor) -> Tensor:
-    """The sum over the last dimension, in one order: that of `torch.sum` changes with the other dimensions."""
+    """Sums over the last dimension, in one order: that of `torch.sum` changes with the other dimensions."""
     total = values[..., 0].clone()
     for column in values.unbind(dim=-1)[1:]:
         total += column
@@ -22,7 +22,7 @@ def log_determinant(factor: Tensor) -> Tensor:
 
 
 def log_unit_ball(m: int) -> float:
-    """The log volume of the unit ball in `m` dimensions."""
+    """Computes the log volume of the unit ball in `m` dimensions."""
     return m / 2 * math.log(math.pi) - math.lgamma(m / 2 + 1)
 
 
@@ -46,7 +46,7 @@ class Radial:
         )
 
     def score(self, squared: Tensor, lowest: Tensor) -> Tensor:
-        """From squared distances, and `lowest` broadcast against them."""
+        """Turns squared distances into scores. `lowest` is broadcast against them."""
         nu = self.degrees_of_freedom
         if not self.density:
             # On the CPU, torch's root can be off by a bit, and a score would then depend on the device.
@@ -54,7 +54,7 @@ class Radial:
         return lowest + (squared * 0.5 if math.isinf(nu) else (squared * (1 / nu)).log1p() * ((nu + self.m) / 2))
 
     def radius(self, threshold: Tensor, lowest: Tensor) -> Tensor:
-        """The distance that scores `threshold`; 0 where even the centre scores more."""
+        """Finds the distance that scores `threshold`, or 0 where even the centre scores more."""
         nu, excess = self.degrees_of_freedom, (threshold - lowest).clamp(min=0)
         if not self.density:
             return excess

@@ -12,12 +12,15 @@ RIDGE = 1e-11
 _ROUNDING = 1e-14  # A spread this small, relative to the values, is rounding error.
 _FIXED_BIAS = 1e-4  # So is one this small, relative to the residuals: float32 leaves as much of a fixed offset.
 _EXACT_TARGET_SCALE = 1e-6  # For a target that is predicted without error, relative to its value.
+_MOST_TIMES_DECILE = 100
 _SMALLEST_SCALE = 1e-140  # Its square, times the ridge, is still a normal float64.
 
 
-def target_scales(rows: FittingRows) -> Tensor:
-    """float64 `[m]`, positive: the standard deviation of each target's residuals, or a stand-in where there is none."""
-    return _scales(rows, rows.residuals.std(dim=0))[0]
+def robust_scales(rows: FittingRows) -> Tensor:
+    """Gives each target's standard deviation, capped by its top decile so that a few wild values cannot set it."""
+    scales = _scales(rows, rows.residuals.std(dim=0))[0]
+    decile = rows.residuals.abs().sort(dim=0).values[len(rows.residuals) * 9 // 10]
+    return scales.where(decile == 0, torch.minimum(scales, _MOST_TIMES_DECILE * decile))
 
 
 def global_covariance(rows: FittingRows) -> Tensor:
@@ -34,7 +37,7 @@ def global_covariance(rows: FittingRows) -> Tensor:
 
 
 def _scales(rows: FittingRows, deviation: Tensor) -> tuple[Tensor, Tensor]:
-    """Each target's scale, and whether its residuals are constant."""
+    """Gives each target's positive scale, and whether its residuals are constant, so that the scale is a stand-in."""
     bias, size = rows.residuals.abs().amax(dim=0), rows.preds.abs().amax(dim=0)
     constant = deviation <= _ROUNDING * size + _FIXED_BIAS * bias
     stand_in = torch.maximum(bias, _EXACT_TARGET_SCALE * torch.where(size + bias > 0, size, 1.0))
