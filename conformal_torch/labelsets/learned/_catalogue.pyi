@@ -2,57 +2,50 @@
 
 import numpy as np
 
+from conformal_torch.labelsets.learned.combinations import Combinations
+from conformal_torch.labelsets.search import Row
+
 STEPS_PER_NAT: int
 MAX_ENTRY_SIZE: int
 MAX_ENTRY_COST: int
 FEATURES: int
+LOGIT: int
+ONE: int
+NEVER_SEEN: int
 CLASS_FEATURES: int
 SIZE_CLASSES: int
 SUMMARIES: int
 
+_Costs = tuple[np.ndarray, np.ndarray]
+
 class Scorer:
     def __init__(self, probabilities: bool, scale: float, shift: float, arrays: dict[str, np.ndarray], /) -> None: ...
-    def features(self, outputs: np.ndarray, starts: np.ndarray, labels: np.ndarray, out: np.ndarray, /) -> None:
-        """Fills float32 `[len(labels), FEATURES]`, for a list of labels in each row."""
+    def features(self, outputs: np.ndarray, wanted: Combinations, /) -> np.ndarray:
+        """Returns the features of some labels in each row, as float32 `[len(wanted.labels), FEATURES]`."""
 
-    def summaries(self, outputs: np.ndarray, out: np.ndarray, /) -> None:
-        """Fills float32 `[B, SUMMARIES]`: what the normaliser is made of."""
+    def log_odds(self, outputs: np.ndarray, /) -> np.ndarray:
+        """Returns each label's corrected log odds, as float32 `[B, c]`."""
 
-    def find(self, starts: np.ndarray, labels: np.ndarray, /) -> np.ndarray:
-        """The catalogue entry of each combination, or −1."""
+    def summaries(self, outputs: np.ndarray, /) -> np.ndarray:
+        """Returns what each row's normaliser is made of, as float32 `[B, SUMMARIES]`."""
 
-    def merge(
-        self,
-        entries: np.ndarray,
-        scores: np.ndarray,
-        base_starts: np.ndarray,
-        base_labels: np.ndarray,
-        base_scores: np.ndarray,
-        limit: int,
-        /,
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """One row's best members from both searches, as starts, labels and scores."""
+    def find(self, combinations: Combinations, /) -> np.ndarray:
+        """Returns the catalogue entry of each combination, or −1."""
+
+    def merge(self, entries: np.ndarray, scores: np.ndarray, base: Row, limit: int, /) -> tuple[np.ndarray, ...]:
+        """Returns one row's best members from both searches, as starts, labels and scores."""
 
 class Pass:
-    """Every method also fills `gains` and `floors`, for the pairwise search."""
+    """A pass over the catalogue. Each answer begins with the gains and floors that the pairwise search needs."""
 
-    def __init__(
-        self,
-        scorer: Scorer,
-        outputs: np.ndarray,
-        gains: np.ndarray,
-        floors: np.ndarray,
-        empty_cost: int,
-        units_per_step: int,
-        workers: int,
-        /,
-    ) -> None: ...
-    def costs(self) -> None: ...
-    def score(self, target: np.ndarray, scores: np.ndarray, /) -> None:
-        """Fills in each target's score in the catalogue, or inf."""
+    def __init__(self, scorer: Scorer, outputs: np.ndarray, empty_cost: int, units: int, workers: int, /) -> None: ...
+    def score(self, target: np.ndarray, /) -> tuple[_Costs, np.ndarray]:
+        """Returns each target's score in the catalogue, or inf."""
 
-    def members(self, thresholds: np.ndarray, limit: int, /) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Each row's count beyond the pairwise search's, and the starts, entries and scores of its best entries."""
+    def members(
+        self, thresholds: np.ndarray, limit: int, /
+    ) -> tuple[_Costs, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Returns each row's count beyond the pairwise search's, and its best entries' starts, numbers and scores."""
 
-    def minima(self, thresholds: np.ndarray, required: np.ndarray, on: np.ndarray, off: np.ndarray, /) -> None:
-        """Fills in each label's lowest score among the entries within the threshold. −1 requires no label."""
+    def minima(self, thresholds: np.ndarray, required: np.ndarray, /) -> tuple[_Costs, np.ndarray, np.ndarray]:
+        """Returns each label's lowest score, on and off, among the entries within the threshold. −1 requires none."""

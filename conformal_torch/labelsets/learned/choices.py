@@ -6,6 +6,7 @@ It is NumPy with hand-written derivatives, so it works under inference mode and 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -18,14 +19,19 @@ _SETTLED = 0.2  # Nats over all groups. Chance alone moves the optimum by half a
 
 @dataclass(frozen=True)
 class Choices:
-    """A candidate's utility is its offset plus its features times the weights."""
+    """Groups of candidates to choose from. A candidate's utility is its offset plus its features times the weights."""
 
     features: np.ndarray
-    """float32 `[N, d]`."""
+    """Each candidate has a line of this float32 `[N, d]` matrix."""
     offsets: np.ndarray
-    """`[N]`: minus the log of the rate at which such a candidate was sampled."""
+    """A candidate's offset is minus the log of the rate at which such a candidate was sampled."""
     sizes: np.ndarray
-    """Of the groups, which lie end to end."""
+    """The groups lie end to end, and have these sizes."""
+
+    @classmethod
+    def join(cls, parts: list[Self]) -> Self:
+        arrays = zip(*((part.features, part.offsets, part.sizes) for part in parts), strict=True)
+        return cls(*map(np.concatenate, arrays))
 
     @cached_property
     def groups(self) -> Combinations:
@@ -36,12 +42,12 @@ class Choices:
         return self.groups.starts[:-1]
 
     def log_totals(self, utilities: np.ndarray) -> np.ndarray:
-        """Each group's log Σ exp."""
+        """Returns each group's log Σ exp."""
         top = np.maximum.reduceat(utilities, self.chosen)
         return top + np.log(np.add.reduceat(np.exp(utilities - top[self.groups.owners]), self.chosen))
 
     def shares(self, utilities: np.ndarray) -> np.ndarray:
-        """Each candidate's probability in its group."""
+        """Returns each candidate's probability in its group."""
         # Tiny shares would make subnormal products, which are very slow.
         return np.exp(np.maximum(utilities - self.log_totals(utilities)[self.groups.owners], -30))
 
@@ -49,7 +55,7 @@ class Choices:
         return float((self.log_totals(utilities) - utilities[self.chosen]).sum())
 
     def derivatives(self, features: np.ndarray, utilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The gradient of the loss, and its Hessian with some damping."""
+        """Returns the gradient of the loss, and its Hessian with some damping."""
         shares = self.shares(utilities).astype(np.float32)
         centred = features - np.repeat(self.groups.sums(features, shares), self.sizes, axis=0)
         gradient = -centred[self.chosen].sum(axis=0, dtype=np.float64)
@@ -71,7 +77,7 @@ class Prior:
         return float((self.precision * (weights - self.mean) ** 2).sum() / 2)
 
     def newton_step(self, weights: np.ndarray, gradient: np.ndarray, hessian: np.ndarray) -> np.ndarray:
-        """To the minimum of the quadratic model of the posterior, within the bounds."""
+        """Returns the step to the minimum of the quadratic model of the posterior, within the bounds."""
         gradient, hessian = gradient + self.precision * (weights - self.mean), hessian + np.diag(self.precision)
         held = np.zeros(len(weights), bool)
         for _ in range(int(self.non_negative.sum()) ** 2 + 1):
@@ -84,7 +90,7 @@ class Prior:
         return np.where(self.non_negative, np.maximum(step, -weights), step)
 
 
-def times(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def product(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Multiplies in float32, which saves a copy of `features`."""
     return (features @ weights.astype(np.float32)).astype(np.float64)
 
@@ -107,10 +113,10 @@ def descend(objective: Callable[[np.ndarray], float], weights: np.ndarray, step:
 
 
 def fit_weights(choices: Choices, prior: Prior, rounds: int = 25) -> np.ndarray:
-    """The most probable weights."""
+    """Returns the most probable weights."""
 
     def utilities(weights: np.ndarray) -> np.ndarray:
-        return choices.offsets + times(choices.features, weights)
+        return choices.offsets + product(choices.features, weights)
 
     weights = prior.mean
     for _ in range(rounds):

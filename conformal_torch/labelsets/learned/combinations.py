@@ -13,7 +13,7 @@ _PAIRS_AT_ONCE = 1 << 21
 
 @dataclass(frozen=True)
 class Combinations:
-    """Combination `k` has the ascending int32 `labels[starts[k] : starts[k + 1]]`."""
+    """A list of combinations, of which number `k` has the ascending int32 `labels[starts[k] : starts[k + 1]]`."""
 
     starts: np.ndarray
     labels: np.ndarray
@@ -24,7 +24,7 @@ class Combinations:
 
     @classmethod
     def of_cells(cls, cells: np.ndarray, rows: int, n_labels: int) -> Self:
-        """From ascending flat positions in a `[rows, n_labels]` matrix."""
+        """Builds `rows` combinations from ascending flat positions in a `[rows, n_labels]` matrix."""
         return cls.of_sizes(np.bincount(cells // n_labels, minlength=rows), cells % n_labels)
 
     @classmethod
@@ -45,15 +45,15 @@ class Combinations:
 
     @cached_property
     def owners(self) -> np.ndarray:
-        """The combination that each of `labels` belongs to."""
+        """Each of `labels` belongs to the combination with this number."""
         return np.repeat(np.arange(len(self)), self.sizes)
 
     def cells(self, n_labels: int) -> np.ndarray:
-        """The flat positions that `of_cells` takes."""
+        """Returns the flat positions that `of_cells` takes."""
         return self.owners * n_labels + self.labels
 
     def sums(self, values: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-        """`[len(self), d]`: for each combination, the sum of its labels' lines in `values`, times one weight a term."""
+        """Sums the lines of `values` that each combination's labels name, each times its weight: `[len(self), d]`."""
         return torch.nn.functional.embedding_bag(
             torch.from_numpy(self.labels),
             torch.from_numpy(np.ascontiguousarray(values)),
@@ -63,7 +63,7 @@ class Combinations:
         ).numpy()
 
     def pairs(self, n_labels: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Some combinations at a time, with a line of keys `i * n_labels + j` for each one's pairs i < j."""
+        """Yields some combinations at a time, with a line of keys `i * n_labels + j` for each one's pairs i < j."""
         for chosen, matrix in self._by_size():
             first, second = np.triu_indices(matrix.shape[1], 1)
             step = max(_PAIRS_AT_ONCE // max(len(first), 1), 1)
@@ -72,7 +72,7 @@ class Combinations:
                 yield chosen[start : start + step], part[:, first] * n_labels + part[:, second]
 
     def distinct(self) -> tuple[Self, np.ndarray]:
-        """Each combination once, ordered by size and then by labels, and how often it occurs."""
+        """Returns each combination once, ordered by size and then by labels, and how often it occurs."""
         firsts, counts = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
         for chosen, matrix in self._by_size():
             order = np.lexsort(matrix.T[::-1]) if matrix.size else np.arange(len(chosen))

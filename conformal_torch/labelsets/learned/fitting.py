@@ -10,37 +10,37 @@ Each stage has a prior centred on `InteractionScore()`, which is what remains wh
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
-from conformal_torch.labelsets.learned.choices import Choices, Prior, fit_weights, refuse_divergence, times
+from conformal_torch.labelsets.learned._catalogue import LOGIT, ONE
+from conformal_torch.labelsets.learned.choices import Choices, Prior, fit_weights, product, refuse_divergence
 from conformal_torch.labelsets.learned.combinations import Combinations
 from conformal_torch.labelsets.learned.joint import Contrasts, JointFit
 from conformal_torch.labelsets.learned.model import JointModel, RowModel
 from conformal_torch.labelsets.learned.sampling import IndependentDraws, draw_cells, entry_rates
 from conformal_torch.labelsets.learned.stacking import MAX_STACKED
 from conformal_torch.labelsets.learned.statistics import LabelStatistics
-from conformal_torch.labelsets.learned.terms import LOGIT, ONE, Terms, Weights
+from conformal_torch.labelsets.learned.terms import Terms, Weights
 
 MAX_ROWS = 10_000
-"""That weights are fitted on. All rows count towards the label statistics."""
+"""Weights are fitted on at most this many rows. All rows count towards the label statistics."""
 _MAX_CELLS = 40_000_000
 _MAX_SAMPLED_PAIRS = 30_000_000
 _LEAST_ROWS = 200
 
-_DRAWS, _LEAST_DRAWS = 48, 12  # For each row, from the catalogue and again from independent labels.
+_DRAWS, _LEAST_DRAWS = 48, 12  # A row gets this many from the catalogue, and as many from independent labels.
 _FOLDS = 4
 _CELLS_AT_ONCE = 1 << 20
 
-_USUAL_LOGIT, _LARGEST_LOGIT = 5.0, 5000.0  # In size, of a true label.
+_USUAL_LOGIT, _LARGEST_LOGIT = 5.0, 5000.0  # These bound the size of a true label's logit.
 _FEW_ROWS = 20
 _NORMALISER_RIDGE = 10.0
 
 
 @dataclass(frozen=True)
 class _Fold:
-    """Fitting rows, with statistics that leave their labels out, as they will leave out a new row's."""
+    """A part of the fitting rows, with statistics that leave their labels out, as they will a new row's."""
 
     statistics: LabelStatistics
     outputs: np.ndarray
@@ -52,29 +52,16 @@ class _Fold:
             yield self.outputs[start : start + step], self.truth[np.arange(len(self.truth))[start : start + step]]
 
 
-class _Candidates(NamedTuple):
-    """`Contrasts` for one chunk of rows."""
-
-    features: np.ndarray
-    offsets: np.ndarray
-    group_sizes: np.ndarray
-    sizes: np.ndarray
-    cells: np.ndarray
-    cell_rows: np.ndarray
-    cell_labels: np.ndarray
-    cell_logits: np.ndarray
-
-
 def fit_model(
     outputs: np.ndarray, truth: Combinations, train: Combinations, probabilities: bool, seed: int
 ) -> JointModel:
-    """`outputs` `[n, c]` and `truth` are of the held-out rows, and `train` has the labels of other rows."""
+    """Fits the model to held-out rows' `outputs` `[n, c]` and `truth`, and to the `train` labels of other rows."""
     c, rng = outputs.shape[1], np.random.default_rng(seed)
     everything = Combinations.join([train, truth])
     terms = Terms.for_sizes(everything.sizes, probabilities)
     weights = terms.default(c)
     if len(truth):
-        rows, draws = _affordable(truth, c)
+        rows, draws = _affordable_rows_and_draws(truth, c)
         folds = _folds(outputs, truth, train, rng.permutation(len(truth)), rows)
         terms = terms.rescaled(_first_scale(outputs[truth.owners, truth.labels]), 0.0)
         terms = terms.rescaled(*_fit_labels(folds, terms, [LOGIT, ONE], rng).tolist())
@@ -86,13 +73,13 @@ def fit_model(
 
 
 def _first_scale(true_outputs: np.ndarray) -> float:
-    """Features clip the logits, so those of a very overconfident model have to shrink before anything is fitted."""
+    """Returns a factor that shrinks a very overconfident model's logits, which the features would otherwise clip."""
     sizes = np.abs(true_outputs).clip(_USUAL_LOGIT, _LARGEST_LOGIT)
     return _USUAL_LOGIT / float(np.median(sizes.astype(np.float64))) if len(sizes) else 1.0
 
 
-def _affordable(truth: Combinations, n_labels: int) -> tuple[int, int]:
-    """How many rows to fit the weights on, and how many draws to make for each."""
+def _affordable_rows_and_draws(truth: Combinations, n_labels: int) -> tuple[int, int]:
+    """Returns how many rows to fit the weights on, and how many draws to make for each."""
     pairs_a_draw = float(((truth.sizes + 1.0) ** 2).mean())
     rows = min(MAX_ROWS, _MAX_CELLS // n_labels, int(_MAX_SAMPLED_PAIRS / pairs_a_draw / _LEAST_DRAWS))
     rows = min(max(rows, _LEAST_ROWS), len(truth))
@@ -110,7 +97,7 @@ def _folds(outputs: np.ndarray, truth: Combinations, train: Combinations, order:
 
 
 def _fit_labels(folds: list[_Fold], terms: Terms, columns: list[int] | slice, rng: np.random.Generator) -> np.ndarray:
-    """Logistic regression on some of the features, as a choice between each cell's true state and the other one."""
+    """Fits a logistic regression on some features, as a choice between each cell's true state and the other one."""
     default = terms.default(folds[0].statistics.n_labels)
     features, offsets = [], []
     for fold in folds:
@@ -129,13 +116,13 @@ def _fit_labels(folds: list[_Fold], terms: Terms, columns: list[int] | slice, rn
 
 
 def _prior(choices: Choices, mean: np.ndarray, start: np.ndarray, folds: list[_Fold], bounded: np.ndarray) -> Prior:
-    """Says as much about each weight as two rows do, whatever its feature's scale, and far more when rows are few."""
-    _, hessian = choices.derivatives(choices.features, choices.offsets + times(choices.features, start))
+    """Returns a prior that says as much about each weight as two rows do, and far more when rows are few."""
+    _, hessian = choices.derivatives(choices.features, choices.offsets + product(choices.features, start))
     rows = sum(len(fold.truth) for fold in folds)
-    return Prior(mean, (hessian.diagonal() / rows + 0.5) * 2 * _caution(rows), bounded)
+    return Prior(mean, (hessian.diagonal() / rows + 0.5) * 2 * _prior_strength(rows), bounded)
 
 
-def _caution(rows: int) -> float:
+def _prior_strength(rows: int) -> float:
     return 1 + _FEW_ROWS**2 / 4 / rows
 
 
@@ -154,7 +141,7 @@ def _fit_joint(folds: list[_Fold], terms: Terms, proposal: Weights, draws: int, 
 
 
 def _common_logits(folds: list[_Fold], terms: Terms) -> tuple[np.ndarray, np.ndarray]:
-    """The commonest labels, and their rescaled logits in every fitting row."""
+    """Returns the commonest labels, and their rescaled logits in every fitting row."""
     statistics, logits = folds[0].statistics, []
     labels = np.sort(np.argsort(-statistics.log_odds, kind="stable")[:MAX_STACKED]).astype(np.int32)
     model = terms.row_model(statistics, terms.default(statistics.n_labels), with_entry_costs=False)
@@ -165,18 +152,11 @@ def _common_logits(folds: list[_Fold], terms: Terms) -> tuple[np.ndarray, np.nda
 
 
 def _contrasts(folds: list[_Fold], terms: Terms, proposal: Weights, draws: int, rng: np.random.Generator) -> Contrasts:
-    parts: list[_Candidates] = []
-    cells = rows = 0
+    parts = []
     for fold in folds:
         model = terms.row_model(fold.statistics, proposal, with_entry_costs=False)
-        for outputs, truth in fold.chunks():
-            part = _candidates(model, terms, fold.statistics, outputs, truth, draws, rng)
-            parts.append(part._replace(cells=part.cells + cells, cell_rows=part.cell_rows + rows))
-            cells, rows = cells + len(part.cell_labels), rows + len(truth)
-    joined = _Candidates(*map(np.concatenate, zip(*parts, strict=True)))
-    choices = Choices(joined.features, joined.offsets, joined.group_sizes)
-    of_candidates = Combinations.of_sizes(joined.sizes, joined.cells)
-    return Contrasts(choices, of_candidates, joined.cell_rows, joined.cell_labels, joined.cell_logits)
+        parts += [_candidates(model, terms, fold.statistics, *chunk, draws, rng) for chunk in fold.chunks()]
+    return Contrasts.join(parts)
 
 
 def _candidates(
@@ -187,8 +167,8 @@ def _candidates(
     truth: Combinations,
     draws: int,
     rng: np.random.Generator,
-) -> _Candidates:
-    """Seen combinations are drawn from the catalogue alone and unseen ones from independent labels alone."""
+) -> Contrasts:
+    """Draws rivals to each row's truth: seen combinations from the catalogue, unseen ones from independent labels."""
     (n, c), log_odds = outputs.shape, model.log_odds(outputs)
     rates, true_entries = entry_rates(log_odds, statistics, draws), model.find(truth)
     drawn_entries, entry_rows = np.divmod(np.flatnonzero(rng.random(rates.shape, np.float32) < rates), n)
@@ -212,14 +192,14 @@ def _candidates(
     cells = Combinations.of_sizes(candidates.sizes, (used.cumsum() - 1)[places])
     cell_features = model.features(outputs, wanted)
     features = terms.features(statistics, candidates, entries, cells.sums(cell_features))
-    of_cells = wanted.owners, wanted.labels, cell_features[:, LOGIT].copy()
-    return _Candidates(features, -log_rates, np.bincount(rows), cells.sizes, cells.labels, *of_cells)
+    choices = Choices(features, -log_rates, np.bincount(rows))
+    return Contrasts(choices, cells, wanted, cell_features[:, LOGIT].copy())
 
 
 def _fit_normaliser(summaries: np.ndarray, log_totals: np.ndarray) -> np.ndarray:
-    """Ridge regression of what the first summary misses, and the range of its fitted values."""
+    """Returns the weights of a ridge regression of what the first summary misses, then its fitted values' range."""
     design = summaries.astype(np.float64)
-    ridge = np.diag((design.var(axis=0) * _NORMALISER_RIDGE + 0.1) * _caution(len(design)))
+    ridge = np.diag((design.var(axis=0) * _NORMALISER_RIDGE + 0.1) * _prior_strength(len(design)))
     weights = np.linalg.solve(design.T @ design + ridge, design.T @ (log_totals - design[:, 0]))
-    corrections = times(summaries, weights)
+    corrections = product(summaries, weights)
     return np.append(weights, [corrections.min(), corrections.max()])

@@ -14,7 +14,7 @@ _LARGEST_SIZE = 12  # Combinations with more labels share one term for their siz
 
 
 def couplings(rows: Combinations, counts: np.ndarray, n_labels: int) -> np.ndarray:
-    """float32 `[n_labels, n_labels]`, symmetric, from distinct rows and their counts. The prior is standard normal."""
+    """Fits a symmetric float32 `[c, c]` matrix to distinct rows and their counts, with a standard normal prior."""
     counts = counts.astype(np.float32)
     on = np.zeros((len(rows), n_labels), np.float32)
     on[rows.owners, rows.labels] = 1

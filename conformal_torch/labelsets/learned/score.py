@@ -19,11 +19,11 @@ from conformal_torch.labelsets.score import LabelScore
 
 MAX_LABELS = 1_000_000
 MAX_LABELS_IN_A_ROW = 1_000
-"""Fitting visits each pair of labels in a row."""
+"""A row may have at most this many labels on, because fitting visits each pair of them."""
 
 
 class LearnedInteractionScore(LabelScore, kind="learned_interaction_score"):
-    """About −log P(combination | outputs), under a joint model that corrects the classifier's outputs `[B, c]`.
+    """A score that estimates −log P(combination | outputs), with a joint model that corrects the outputs `[B, c]`.
 
     The model recalibrates each label, in the light of the labels related to it, and adds terms for pairs, for the
     number of labels, and for how often the exact combination occurs. Its search is exact. With few fitting rows it

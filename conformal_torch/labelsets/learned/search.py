@@ -18,7 +18,7 @@ _EXACT_COUNTS = 30.0  # Below e^30, a count can be recovered from its logarithm.
 
 @dataclass(frozen=True)
 class MergedListing(Listing):
-    """Both searches' members, merged when a row is asked for."""
+    """A listing that holds both searches' members, and merges them when a row is asked for."""
 
     model: RowModel
     base: Listing
@@ -30,13 +30,12 @@ class MergedListing(Listing):
 
     def row(self, index: int) -> Row:
         own = slice(self.starts[index], self.starts[index + 1])
-        hits = self.entries[own], self.entry_scores[own]
-        return Row(*self.model.native.merge(*hits, *self.base.row(index), self.limit))
+        return Row(*self.model.merge(self.entries[own], self.entry_scores[own], self.base.row(index), self.limit))
 
 
 @dataclass(frozen=True)
 class LearnedSearch(Search):
-    """Keeps only the outputs: costs take more memory than they do, and little time to make again."""
+    """The learned score's search of a batch. It keeps no costs, which are large and quick to make again."""
 
     model: JointModel
     outputs: np.ndarray
@@ -51,14 +50,16 @@ class LearnedSearch(Search):
         return replace(self, outputs=self.outputs[rows.numpy()])
 
     def score(self, target: Tensor, workers: int) -> Tensor:
-        catalogue, base = self.model.start(self.outputs, workers)
-        scores = np.empty(len(self))
-        catalogue.score(target.numpy(), scores)
-        return torch.minimum(base.score(target, workers), torch.from_numpy(scores))
+        costs, scores = self.model.catalogue(self.outputs, workers).score(target.numpy())
+        return torch.minimum(self.model.base(*costs).score(target, workers), torch.from_numpy(scores))
+
+    def _search_catalogue(self, thresholds: Tensor, limit: int, effort: Effort) -> tuple[Search, Tensor, list]:
+        """Returns the base search, how many members the catalogue adds to it, and each row's `limit` best entries."""
+        costs, added, *best = self.model.catalogue(self.outputs, effort.workers).members(thresholds.numpy(), limit)
+        return self.model.base(*costs), torch.from_numpy(added), best
 
     def count(self, thresholds: Tensor, limit: int, effort: Effort) -> Count:
-        catalogue, base = self.model.start(self.outputs, effort.workers)
-        added = torch.from_numpy(catalogue.members(thresholds.numpy(), 0)[0])
+        base, added, _ = self._search_catalogue(thresholds, 0, effort)
         count = base.count(thresholds, limit, effort)
         total = count.value + added
         return Count(total.clamp(max=limit), count.complete & (total <= limit))
@@ -66,10 +67,9 @@ class LearnedSearch(Search):
     def members(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing:
         if len(self) * min(limit, self.model.n_entries) > 2 * effort.max_members:
             raise TooMany  # The catalogue's members are found first, and might all fit the limit.
-        catalogue, base = self.model.start(self.outputs, effort.workers)
-        added, *best = catalogue.members(thresholds.numpy(), limit)
+        base, added, best = self._search_catalogue(thresholds, limit, effort)
         found = base.members(thresholds, limit, algorithm, effort)
-        total = found.counts + torch.from_numpy(added)
+        total = found.counts + added
         generated = found.generated + self.model.n_entries
         complete = found.complete & (total <= limit)
         listing = MergedListing(
@@ -81,8 +81,7 @@ class LearnedSearch(Search):
         return listing
 
     def size(self, thresholds: Tensor, quick: bool, effort: Effort) -> Size:
-        catalogue, base = self.model.start(self.outputs, effort.workers)
-        added = catalogue.members(thresholds.numpy(), 0)[0]
+        base, added, _ = self._search_catalogue(thresholds, 0, effort)
         size = base.size(thresholds, quick, effort)
         log_sizes, exact, errors = size.log_size.tolist(), size.exact.tolist(), size.standard_error.tolist()
         # One row at a time, because vectorised logarithms differ in the last bit by position in the batch.
@@ -95,13 +94,9 @@ class LearnedSearch(Search):
         return Size(size.log_size.new_tensor(log_sizes), size.exact, size.standard_error.new_tensor(errors))
 
     def minima(self, thresholds: Tensor | None, required: Tensor | None, effort: Effort) -> Minima:
-        catalogue, base = self.model.start(self.outputs, effort.workers)
-        on, off = np.empty(self.outputs.shape), np.empty(self.outputs.shape)
-        catalogue.minima(
+        costs, on, off = self.model.catalogue(self.outputs, effort.workers).minima(
             np.full(len(self), math.inf) if thresholds is None else thresholds.numpy(),
             np.full(len(self), -1) if required is None else required.contiguous().numpy(),
-            on,
-            off,
         )
-        found = base.minima(thresholds, required, effort)
+        found = self.model.base(*costs).minima(thresholds, required, effort)
         return Minima(found.on.minimum(torch.from_numpy(on)), found.off.minimum(torch.from_numpy(off)), found.complete)

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 MAX_STACKED = 96
-_PRECISIONS = 100 * 2.0 ** np.arange(11)  # Candidates, for weights on standardised logits.
+_PRECISIONS = 100 * 2.0 ** np.arange(11)  # The penalty is one of these, for weights on standardised logits.
 
 
 class Stack(NamedTuple):
-    """Label `labels[j]` gets `offsets[j]` plus `weights[j]` times the logits of `labels`."""
+    """A linear correction, which gives `labels[j]` the log odds `offsets[j]` + `weights[j]` · the labels' logits."""
 
     labels: np.ndarray
     weights: np.ndarray
@@ -20,7 +20,7 @@ NO_STACK = Stack(np.empty(0, np.int32), np.empty((0, 0)), np.empty(0))
 
 
 def fit_stack(labels: np.ndarray, logits: np.ndarray, errors: np.ndarray, spreads: np.ndarray) -> Stack:
-    """One Newton step of a ridge logistic regression for each label. Akaike's criterion chooses the penalty.
+    """Takes one Newton step of a ridge logistic regression for each label. AIC chooses the penalty.
 
     `errors` and `spreads` are the loss's first and second derivatives by each log odds. All three are `[rows, labels]`.
     """

@@ -11,12 +11,12 @@ from conformal_torch.labelsets.learned.ising import couplings
 
 MAX_ENTRIES = 20_000
 MAX_ENTRY_LABELS = 250_000
-"""In all entries together. Scoring a row takes time in proportion."""
+"""All entries together hold at most this many labels, since scoring a row takes time in proportion."""
 MAX_COUNTED_PAIRS = 20_000_000
 """Pairs are counted on evenly spaced rows when all rows hold more than this."""
 
 REPULSIONS = 5
-"""The first pair features. They are never negative, and at their lowest for the pairs that attract most."""
+"""This many pair features come first. They are never negative, and lowest for the pairs that attract most."""
 PAIR_FEATURES = REPULSIONS + 1
 NEVER_TOGETHER = 4
 
@@ -26,7 +26,7 @@ _LINKS = 24
 
 
 class LabelStatistics:
-    """Counts over `rows` of labels. Nothing here is `[c, c]`."""
+    """The counts of labels, pairs and combinations in some `rows`. Nothing here is `[c, c]`."""
 
     def __init__(self, rows: Combinations, n_labels: int) -> None:
         self.n_labels = n_labels
@@ -79,7 +79,7 @@ class LabelStatistics:
 
     @cached_property
     def pair_features(self) -> np.ndarray:
-        """`[len(pair_keys) + 1, PAIR_FEATURES]`, from each pair's affinity. The last line is any other pair's."""
+        """Each of `pair_keys` has a line of `PAIR_FEATURES`, made from its affinity. Other pairs share the last."""
         affinity, never = np.append(self._affinity, np.float32(0)), np.append(self._together, 0) == 0
         ramps = [np.clip(knot - affinity, 0, 1) for knot in (2, 1, 0)]
         return np.stack([*ramps, np.maximum(-1 - affinity, 0), never, np.maximum(affinity - 2, 0)], axis=1)
@@ -96,7 +96,7 @@ class LabelStatistics:
 
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
-        """The part of a `JointModel` that needs no fitting."""
+        """These are the arrays of a `RowModel` that need no fitting. native/model.h names the traits."""
         links, link_weights = self._links()
         return {
             "traits": np.stack([self.log_odds, self.log_odds - self.log_odds.mean(), self._unseen], axis=1),
@@ -108,7 +108,7 @@ class LabelStatistics:
         }
 
     def _links(self) -> tuple[Combinations, np.ndarray]:
-        """For each label, the others whose outputs say most about it, with the weights that features.h gives them."""
+        """Returns for each label the others whose outputs say most about it, with their weights for features.h."""
         c, counts = self.n_labels, self._counts
         excess = np.abs(self._together - self._expected)
         telling = np.flatnonzero(excess > 1)

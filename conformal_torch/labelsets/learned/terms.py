@@ -10,7 +10,6 @@ still attract: a pair that repels less than the others is drawn together, since 
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Self
 
@@ -20,7 +19,9 @@ import torch
 from conformal_torch.labelsets.learned._catalogue import (
     CLASS_FEATURES,
     FEATURES,
+    LOGIT,
     MAX_ENTRY_COST,
+    NEVER_SEEN,
     SIZE_CLASSES,
     STEPS_PER_NAT,
     SUMMARIES,
@@ -31,31 +32,28 @@ from conformal_torch.labelsets.learned.stacking import NO_STACK, Stack
 from conformal_torch.labelsets.learned.statistics import NEVER_TOGETHER, PAIR_FEATURES, REPULSIONS, LabelStatistics
 from conformal_torch.labelsets.penalty import Penalty
 
-LOGIT, ONE, UNSEEN = 0, 1, 5
-"""Places among a label's features; see native/features.h."""
-
-_DEFAULT_WEIGHT = 2.0  # That of InteractionScore.
+_DEFAULT_WEIGHT = 2.0  # InteractionScore has the same default.
 _ENTRY_FEATURES = 5 + PAIR_FEATURES
 
 
 @dataclass(frozen=True)
 class Weights:
-    """What fitting finds."""
+    """The weights that fitting finds."""
 
     shared: np.ndarray
-    """Laid out by `Terms`."""
+    """All labels share these, and `Terms` lays them out."""
     of_labels: np.ndarray
-    """`[c, 2]`: each label's own offset, and slope on its logit."""
+    """Each label has its own offset, and its own slope on its logit: `[c, 2]`."""
     stack: Stack
     normaliser: np.ndarray
-    """Weights of a row's summaries, then the lowest and the highest sum allowed."""
+    """The weights of a row's summaries come first, then the lowest and the highest sum allowed."""
 
 
 class Terms:
-    """The places of the shared weights. The cost of size bends upwards at each of `knots`."""
+    """The layout of the shared weights. The cost of size bends upwards at each of `knots`."""
 
     def __init__(self, knots: np.ndarray, probabilities: bool, scale: float = 1.0, shift: float = 0.0) -> None:
-        self.knots, self._reading = knots, (probabilities, scale, shift)
+        self.knots, self._inputs = knots, (probabilities, scale, shift)
         widths = [FEATURES, REPULSIONS, 1, len(knots), SIZE_CLASSES * CLASS_FEATURES, _ENTRY_FEATURES]
         places = [slice(*ends) for ends in pairwise(accumulate(widths, initial=0))]
         self.labels, self.pairs, self.empty, self.sizes, self.classes, self.entry = places
@@ -65,25 +63,25 @@ class Terms:
 
     @classmethod
     def for_sizes(cls, sizes: np.ndarray, probabilities: bool) -> Self:
-        """With knots that suit combinations of these sizes."""
+        """Returns terms whose knots suit combinations of these sizes."""
         usual = np.quantile(np.append(sizes, 1), [0.5, 0.8, 0.95, 0.995]).astype(np.int64)
         return cls(np.unique([1, 2, *np.maximum(usual, 1)]), probabilities)
 
     def rescaled(self, scale: float, shift: float) -> Self:
-        """Reading `scale` times the logits that these terms read, plus `shift`."""
-        probabilities, old_scale, old_shift = self._reading
+        """Returns terms that read `scale` times the logits that these terms read, plus `shift`."""
+        probabilities, old_scale, old_shift = self._inputs
         return type(self)(self.knots, probabilities, scale * old_scale, scale * old_shift + shift)
 
     def default(self, n_labels: int) -> Weights:
-        """The weights that give `InteractionScore()`."""
+        """Returns the weights that give `InteractionScore()`."""
         shared = np.zeros(self.width)
-        shared[[LOGIT, UNSEEN, self.pairs.start + NEVER_TOGETHER]] = 1.0, -_DEFAULT_WEIGHT, _DEFAULT_WEIGHT
+        shared[[LOGIT, NEVER_SEEN, self.pairs.start + NEVER_TOGETHER]] = 1.0, -_DEFAULT_WEIGHT, _DEFAULT_WEIGHT
         return Weights(shared, np.zeros((n_labels, 2)), NO_STACK, np.zeros(SUMMARIES + 2))
 
     def features(
         self, statistics: LabelStatistics, candidates: Combinations, entries: np.ndarray, label_sums: np.ndarray
     ) -> np.ndarray:
-        """float32 `[N, width]`, given each candidate's catalogue entry (or −1) and the sum of its labels' features."""
+        """Returns float32 `[N, width]`, from each candidate's catalogue entry (or −1) and its summed label features."""
         sizes, pairs = candidates.sizes, statistics.pair_sums(candidates, statistics.pair_features)
         features = np.zeros((len(candidates), self.width), np.float32)
         features[:, self.labels] = label_sums
@@ -100,12 +98,11 @@ class Terms:
         return features
 
     def row_model(self, statistics: LabelStatistics, weights: Weights, *, with_entry_costs: bool = True) -> RowModel:
-        """Entry costs can be left out where only features and log odds are wanted."""
+        """Builds what scores a row. Entry costs can be left out where only features and log odds are wanted."""
         shared, entries = weights.shared, statistics.entries
         base_costs = costs = np.zeros(len(entries))
         if with_entry_costs:
-            rounded = _Costs(self, statistics, shared)
-            base_costs = rounded.of(entries)
+            base_costs = self._base_costs(statistics, shared)
             no_labels = np.zeros((len(entries), FEATURES), np.float32)
             features = self.features(statistics, entries, np.arange(len(entries)), no_labels)
             costs = base_costs - _steps((features[:, self.entry] * shared[self.entry]).sum(axis=1))
@@ -122,54 +119,39 @@ class Terms:
             "entry_costs": costs.clip(-limit, limit).astype(np.int32),
             "entry_base_costs": base_costs.astype(np.int64),
         }
-        return RowModel(*self._reading, arrays)
+        return RowModel(*self._inputs, arrays)
 
     def joint_model(self, statistics: LabelStatistics, weights: Weights) -> JointModel:
-        costs = _Costs(self, statistics, weights.shared)
-        size_costs = costs.joining.copy()
-        size_costs[1:] += costs.empty
-        rows = self.row_model(statistics, weights)
-        return JointModel(rows, costs.penalty(), torch.from_numpy(size_costs / STEPS_PER_NAT), costs.empty)
+        """Builds the finished model. Its costs are whole steps, because both searches must agree on them exactly."""
+        steps = _steps(weights.shared)
+        empty_cost = int(steps[self.empty.start])
+        increases = np.zeros(self.knots[-1] + 1)
+        increases[self.knots] = steps[self.sizes]
+        increases[1] += empty_cost
+        size_costs = torch.from_numpy(increases.cumsum() / STEPS_PER_NAT)
+        penalty = _penalty(statistics, self._pair_costs(statistics, weights.shared) / STEPS_PER_NAT)
+        return JointModel(self.row_model(statistics, weights), penalty, size_costs, empty_cost)
+
+    def _pair_costs(self, statistics: LabelStatistics, shared: np.ndarray) -> np.ndarray:
+        return _steps((statistics.pair_features[:, :REPULSIONS] * shared[self.pairs]).sum(axis=1))
+
+    def _base_costs(self, statistics: LabelStatistics, shared: np.ndarray) -> np.ndarray:
+        """Returns the part of each catalogue entry's base score that does not depend on the row, in steps."""
+        sizes, steps = statistics.entries.sizes, _steps(shared)
+        of_size = np.maximum(sizes[:, None] - self.knots, 0) @ steps[self.sizes] + steps[self.empty] * (sizes == 0)
+        return of_size + statistics.pair_sums(statistics.entries, self._pair_costs(statistics, shared)[:, None])[:, 0]
 
 
-@dataclass(frozen=True)
-class _Costs:
-    """The base costs that do not depend on the row, in whole steps: both searches must agree on them exactly."""
-
-    terms: Terms
-    statistics: LabelStatistics
-    shared: np.ndarray
-
-    @cached_property
-    def pairs(self) -> np.ndarray:
-        return _steps((self.statistics.pair_features[:, :REPULSIONS] * self.shared[self.terms.pairs]).sum(axis=1))
-
-    @property
-    def empty(self) -> int:
-        return int(_steps(self.shared[self.terms.empty])[0])
-
-    @property
-    def joining(self) -> np.ndarray:
-        """The cost of the label that joins `k` others. The last one repeats."""
-        increases = np.zeros(self.terms.knots[-1] + 1)
-        increases[self.terms.knots] = _steps(self.shared[self.terms.sizes])
-        return increases.cumsum()
-
-    def of(self, combinations: Combinations) -> np.ndarray:
-        sizes = combinations.sizes
-        beyond_knots = np.maximum(sizes[:, None] - self.terms.knots, 0)
-        of_size = (beyond_knots * _steps(self.shared[self.terms.sizes])).sum(axis=1) + self.empty * (sizes == 0)
-        return of_size + self.statistics.pair_sums(combinations, self.pairs[:, None])[:, 0]
-
-    def penalty(self) -> Penalty:
-        c, differs = self.statistics.n_labels, self.pairs[:-1] != self.pairs[-1]
-        keys = self.statistics.pair_keys[differs]
-        keys = np.concatenate([keys, keys % c * c + keys // c])
-        order = keys.argsort()
-        listed = Combinations.of_cells(keys[order], c, c)
-        values = np.tile(self.pairs[:-1][differs], 2)[order] / STEPS_PER_NAT
-        diagonal, *arrays = map(torch.from_numpy, (np.zeros(c), listed.starts, listed.labels, values))
-        return Penalty(diagonal, float(self.pairs[-1]) / STEPS_PER_NAT, *arrays)
+def _penalty(statistics: LabelStatistics, costs: np.ndarray) -> Penalty:
+    """Builds the sparse matrix from a cost for each line of `statistics.pair_features`."""
+    c, differs = statistics.n_labels, costs[:-1] != costs[-1]
+    keys = statistics.pair_keys[differs]
+    keys = np.concatenate([keys, keys % c * c + keys // c])
+    order = keys.argsort()
+    listed = Combinations.of_cells(keys[order], c, c)
+    values = np.tile(costs[:-1][differs], 2)[order]
+    diagonal, *arrays = map(torch.from_numpy, (np.zeros(c), listed.starts, listed.labels, values))
+    return Penalty(diagonal, float(costs[-1]), *arrays)
 
 
 def _steps(nats: np.ndarray) -> np.ndarray:

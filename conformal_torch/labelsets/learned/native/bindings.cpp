@@ -26,6 +26,14 @@ Result<T> to_numpy(std::vector<T>&& values) {
   return hand_over<T>(std::move(values), {values.size()});
 }
 
+// Views the `starts` and `labels` of a Python object, which has to outlive the view.
+Lists lists_of(nb::handle source, int64_t n_labels) {
+  const Lists lists{view(nb::cast<In<int64_t, 1>>(source.attr("starts"), false)),
+                    view(nb::cast<In<int32_t, 1>>(source.attr("labels"), false))};
+  require(lists.valid(n_labels));
+  return lists;
+}
+
 // A model that keeps its arrays alive.
 class Scorer {
  public:
@@ -82,26 +90,43 @@ void for_blocks(const Model& model, const Outputs& outputs, int workers, const V
   });
 }
 
-void features(const Scorer& scorer, Outputs outputs, In<int64_t, 1> starts, In<int32_t, 1> labels, Out<float, 2> out) {
-  const Lists wanted{view(starts), view(labels)};
-  require(wanted.valid(scorer.model.n_labels()) && starts.size() == outputs.shape(0) + 1);
-  require(out.shape(0) == labels.size() && out.shape(1) == kFeatures);
+Result<float> features(const Scorer& scorer, Outputs outputs, nb::handle combinations) {
+  const Lists wanted = lists_of(combinations, scorer.model.n_labels());
+  require(wanted.starts.size() == outputs.shape(0) + 1);
+  const auto out = new_result<float>({wanted.labels.size(), kFeatures});
   for_blocks<Features>(scorer.model, outputs, 1, [&](const Features& block, int64_t first, int rows) {
     Features::OfLabel found;
     for (int lane = 0; lane < rows; ++lane) {
-      for (int64_t cell = starts(first + lane); cell < starts(first + lane + 1); ++cell) {
-        block.of(labels(cell), found);
-        for (int feature = 0; feature < kFeatures; ++feature) out(cell, feature) = found[feature][lane];
+      for (int64_t cell = wanted.starts[first + lane]; cell < wanted.starts[first + lane + 1]; ++cell) {
+        block.of(wanted.labels[cell], found);
+        float* line = out.data() + cell * kFeatures;
+        for (int feature = 0; feature < kFeatures; ++feature) line[feature] = found[feature][lane];
       }
     }
   });
+  return out;
 }
 
-void summaries(const Scorer& scorer, Outputs outputs, Out<float, 2> out) {
-  require(out.shape(0) == outputs.shape(0) && out.shape(1) == kSummaries);
+Result<float> log_odds(const Scorer& scorer, Outputs outputs) {
+  const int64_t c = scorer.model.n_labels();
+  const auto out = new_result<float>({outputs.shape(0), outputs.shape(1)});
   for_blocks<Block>(scorer.model, outputs, 1, [&](const Block& block, int64_t first, int rows) {
-    for (int lane = 0; lane < rows; ++lane) std::ranges::copy(block.summaries(lane), &out(first + lane, 0));
+    for (int lane = 0; lane < rows; ++lane) {
+      float* line = out.data() + (first + lane) * c;
+      for (int64_t label = 0; label < c; ++label) line[label] = -in_nats(block.label_cost(label, lane));
+    }
   });
+  return out;
+}
+
+Result<float> summaries(const Scorer& scorer, Outputs outputs) {
+  const auto out = new_result<float>({outputs.shape(0), kSummaries});
+  for_blocks<Block>(scorer.model, outputs, 1, [&](const Block& block, int64_t first, int rows) {
+    for (int lane = 0; lane < rows; ++lane) {
+      std::ranges::copy(block.summaries(lane), out.data() + (first + lane) * kSummaries);
+    }
+  });
+  return out;
 }
 
 struct SearchedBlock : Block {
@@ -109,53 +134,50 @@ struct SearchedBlock : Block {
   Hits hits;
 };
 
-// One pass over a batch. Whatever it is asked, it also writes the costs that the pairwise search needs.
+// One pass over a batch. Each answer begins with the costs that the pairwise search needs.
 struct Pass {
   const Model& model;
   Outputs outputs;
-  Out<int64_t, 2> gains;
-  Out<int64_t, 1> floors;
   int64_t empty_cost, units_per_step;
   int workers;
 
   size_t rows() const { return outputs.shape(0); }
 
-  // Calls `visit(block, lane, row)` for each row, after finding its hits if there are thresholds.
+  // Calls `visit(block, lane, row)` for each row, after finding its hits if there are thresholds. Returns the costs.
   template <class Visit>
-  void run(const In<double, 1>* thresholds, const Visit& visit) const {
-    require(gains.shape(0) == rows() && gains.shape(1) == outputs.shape(1) && floors.size() == rows());
-    require(!thresholds || thresholds->size() == rows());
+  nb::tuple run(std::span<const double> thresholds, const Visit& visit) const {
+    const size_t c = outputs.shape(1);
+    const auto gains = new_result<int64_t>({rows(), c}), floors = new_result<int64_t>({rows()});
     for_blocks<SearchedBlock>(model, outputs, workers, [&](SearchedBlock& block, int64_t first, int count) {
-      if (thresholds) block.hits.find(block, view(*thresholds).subspan(first, count));
+      if (!thresholds.empty()) block.hits.find(block, thresholds.subspan(first, count));
       for (int lane = 0; lane < count; ++lane) {
-        floors(first + lane) = write_gains(block, lane, empty_cost, units_per_step,
-                                           view(gains).subspan((first + lane) * model.n_labels(), model.n_labels()));
-        visit(block, lane, first + lane);
+        const int64_t row = first + lane;
+        floors.data()[row] = write_gains(block, lane, empty_cost, units_per_step, view(gains).subspan(row * c, c));
+        visit(block, lane, row);
       }
     });
+    return nb::make_tuple(gains, floors);
   }
 
-  void costs() const {
-    run(nullptr, [](const Block&, int, int64_t) {});
-  }
-
-  void score(In<bool, 2> target, Out<double, 1> scores) const {
-    require(target.shape(0) == rows() && target.shape(1) == outputs.shape(1) && scores.size() == rows());
-    run(nullptr, [&](const Block& block, int lane, int64_t row) {
+  nb::tuple score(In<bool, 2> target) const {
+    require(target.shape(0) == rows() && target.shape(1) == outputs.shape(1));
+    const auto scores = new_result<double>({rows()});
+    const nb::tuple costs = run({}, [&](const Block& block, int lane, int64_t row) {
       std::vector<int32_t> labels;
       for (int32_t label = 0; label < model.n_labels(); ++label) {
         if (target(row, label)) labels.push_back(label);
       }
       const int64_t entry = model.catalogue.find(labels);
-      scores(row) = entry < 0 ? kNever : in_nats(block.entry_score(entry, lane));
+      scores.data()[row] = entry < 0 ? kNever : in_nats(block.entry_score(entry, lane));
     });
+    return nb::make_tuple(costs, scores);
   }
 
   nb::tuple members(In<double, 1> thresholds, int64_t limit) const {
-    require(limit >= 0);
+    require(limit >= 0 && thresholds.size() == rows());
     std::vector<int64_t> added(rows()), starts(rows() + 1);
     std::vector<std::vector<Hit>> of_block((rows() + kLanes - 1) / kLanes);
-    run(&thresholds, [&](SearchedBlock& block, int lane, int64_t row) {
+    const nb::tuple costs = run(view(thresholds), [&](SearchedBlock& block, int lane, int64_t row) {
       const std::span<const Hit> best = block.hits.best(lane, limit);
       of_block[row / kLanes].insert(of_block[row / kLanes].end(), best.begin(), best.end());
       added[row] = block.hits.added(lane);
@@ -168,24 +190,27 @@ struct Pass {
     for (std::vector<Hit>& hits : of_block) {
       for (const Hit& hit : std::exchange(hits, {})) entries.push_back(hit.entry), scores.push_back(hit.score);
     }
-    return nb::make_tuple(to_numpy(std::move(added)), to_numpy(std::move(starts)), to_numpy(std::move(entries)),
+    return nb::make_tuple(costs, to_numpy(std::move(added)), to_numpy(std::move(starts)), to_numpy(std::move(entries)),
                           to_numpy(std::move(scores)));
   }
 
-  void minima(In<double, 1> thresholds, In<int64_t, 1> required, Out<double, 2> on, Out<double, 2> off) const {
-    require(required.size() == rows() && on.size() == outputs.size() && off.size() == outputs.size());
-    const int64_t c = model.n_labels();
-    run(&thresholds, [&](SearchedBlock& block, int lane, int64_t row) {
+  nb::tuple minima(In<double, 1> thresholds, In<int64_t, 1> required) const {
+    require(thresholds.size() == rows() && required.size() == rows());
+    const size_t c = outputs.shape(1);
+    const auto on = new_result<double>({rows(), c}), off = new_result<double>({rows(), c});
+    const nb::tuple costs = run(view(thresholds), [&](SearchedBlock& block, int lane, int64_t row) {
       block.hits.minima(lane, required(row), view(on).subspan(row * c, c), view(off).subspan(row * c, c));
     });
+    return nb::make_tuple(costs, on, off);
   }
 };
 
-nb::tuple merge_row(const Scorer& scorer, In<int32_t, 1> entries, In<double, 1> scores, In<int64_t, 1> base_starts,
-                    In<int32_t, 1> base_labels, In<double, 1> base_scores, int64_t limit) {
+nb::tuple merge_row(const Scorer& scorer, In<int32_t, 1> entries, In<double, 1> scores, nb::handle base_row,
+                    int64_t limit) {
   const Catalogue& catalogue = scorer.model.catalogue;
-  const Lists base{view(base_starts), view(base_labels)};
-  require(base.valid(scorer.model.n_labels()) && base_starts.size() == base_scores.size() + 1);
+  const Lists base = lists_of(base_row, scorer.model.n_labels());
+  const auto base_scores = nb::cast<In<double, 1>>(base_row.attr("scores"));
+  require(base.starts.size() == base_scores.size() + 1);
   require(entries.size() == scores.size());
   std::vector<Hit> hits(entries.size());
   for (size_t hit = 0; hit < hits.size(); ++hit) {
@@ -197,9 +222,8 @@ nb::tuple merge_row(const Scorer& scorer, In<int32_t, 1> entries, In<double, 1> 
                         to_numpy(std::move(members.scores)));
 }
 
-Result<int64_t> find(const Scorer& scorer, In<int64_t, 1> starts, In<int32_t, 1> labels) {
-  const Lists wanted{view(starts), view(labels)};
-  require(wanted.valid(scorer.model.n_labels()));
+Result<int64_t> find(const Scorer& scorer, nb::handle combinations) {
+  const Lists wanted = lists_of(combinations, scorer.model.n_labels());
   std::vector<int64_t> entries(wanted.size());
   for (int64_t list = 0; list < wanted.size(); ++list) entries[list] = scorer.model.catalogue.find(wanted[list]);
   return to_numpy(std::move(entries));
@@ -212,25 +236,26 @@ NB_MODULE(_catalogue, module) {
   module.attr("STEPS_PER_NAT") = kStepsPerNat;
   module.attr("MAX_ENTRY_SIZE") = kMaxEntrySize;
   module.attr("MAX_ENTRY_COST") = kMaxEntryCost;
-  module.attr("FEATURES") = kFeatures;
+  module.attr("FEATURES") = int{kFeatures};
+  module.attr("LOGIT") = int{kLogit};
+  module.attr("ONE") = int{kOne};
+  module.attr("NEVER_SEEN") = int{kNeverSeen};
   module.attr("CLASS_FEATURES") = kClassFeatures;
   module.attr("SIZE_CLASSES") = kSizeClasses;
   module.attr("SUMMARIES") = kSummaries;
   nb::class_<Scorer>(module, "Scorer")
       .def(nb::init<bool, float, float, const nb::dict&>())
       .def("features", features)
+      .def("log_odds", log_odds)
       .def("summaries", summaries)
       .def("find", find)
       .def("merge", merge_row);
   nb::class_<Pass>(module, "Pass")
       .def(
           "__init__",
-          [](Pass* self, const Scorer& scorer, Outputs outputs, Out<int64_t, 2> gains, Out<int64_t, 1> floors,
-             int64_t empty_cost, int64_t units_per_step, int workers) {
-            new (self) Pass{scorer.model, outputs, gains, floors, empty_cost, units_per_step, workers};
-          },
+          [](Pass* self, const Scorer& scorer, Outputs outputs, int64_t empty_cost, int64_t units_per_step,
+             int workers) { new (self) Pass{scorer.model, outputs, empty_cost, units_per_step, workers}; },
           nb::keep_alive<1, 2>())
-      .def("costs", &Pass::costs)
       .def("score", &Pass::score)
       .def("members", &Pass::members)
       .def("minima", &Pass::minima);

@@ -85,14 +85,14 @@ class Block {
       features_.of(label, features);
       const float offset = model_.label_weights[2 * label], slope = model_.label_weights[2 * label + 1];
       Floats log_odds;
-      FOR_LANES(lane) log_odds[lane] = offset + slope * features[0][lane];
+      FOR_LANES(lane) log_odds[lane] = offset + slope * features[kLogit][lane];
       add(model_.weights, features, log_odds);
       if (place < model_.stacked.size() && model_.stacked[place] == label) add_stack(place++, log_odds);
       FOR_LANES(lane) {
-        const float bounded = within(log_odds[lane], kMaxLabelCost), chance = sigmoid(bounded);
+        const float bounded = within(log_odds[lane], kMaxLabelCost), probability = sigmoid(bounded);
         independent[lane] += softplus(bounded);
-        expected[lane] += chance;
-        concentration[lane] += chance * chance;
+        expected[lane] += probability;
+        concentration[lane] += probability * probability;
         top[lane] = larger(top[lane], bounded);
         costs_[label][lane] = cost_of(bounded);
       }

@@ -13,7 +13,7 @@ class Features {
  public:
   using OfLabel = std::array<Floats, kFeatures>;
 
-  explicit Features(const Model& model) : model_(model), logits_(model.n_labels()), chances_(model.n_labels()) {}
+  explicit Features(const Model& model) : model_(model), logits_(model.n_labels()), probabilities_(model.n_labels()) {}
 
   // Takes up to kLanes rows of outputs. Spare lanes repeat the last row.
   template <class Real>
@@ -23,7 +23,7 @@ class Features {
       const Real* row = outputs + std::min(lane, rows - 1) * c;
       if (model_.probabilities) {
         // The complement is taken before rounding to float, which would lose it.
-        for (int64_t label = 0; label < c; ++label) chances_[label][lane] = static_cast<float>(1 - row[label]);
+        for (int64_t label = 0; label < c; ++label) probabilities_[label][lane] = static_cast<float>(1 - row[label]);
       }
       for (int64_t label = 0; label < c; ++label) {
         logits_[label][lane] = static_cast<float>(std::clamp<Real>(row[label], -kMaxOutput, kMaxOutput));
@@ -40,42 +40,43 @@ class Features {
     for (int64_t link = model_.links.starts[label]; link < model_.links.starts[label + 1]; ++link) {
       const int32_t other = model_.links.labels[link];
       const float* weights = &model_.link_weights[link * kLinkWeights];
-      const float odds = model_.traits[other * kTraits];
+      const float odds = model_.traits[other * kTraits + kLogOddsTrait];
       FOR_LANES(lane) {
-        const float chance = chances_[other][lane], evidence = logits_[other][lane] - odds;
-        implied[lane] += weights[0] * chance;
+        const float probability = probabilities_[other][lane], evidence = logits_[other][lane] - odds;
+        implied[lane] += weights[0] * probability;
         companions[lane] += weights[1] * evidence;
         associates[lane] += weights[2] * evidence;
-        attraction[lane] += weights[3] * chance;
-        repulsion[lane] += weights[4] * chance;
+        attraction[lane] += weights[3] * probability;
+        repulsion[lane] += weights[4] * probability;
       }
     }
-    const float commonness = model_.traits[label * kTraits + 1], unseen = model_.traits[label * kTraits + 2];
-    const Floats logits = logits_[label], chances = chances_[label];
+    const float commonness = model_.traits[label * kTraits + kCommonnessTrait];
+    const float unseen = model_.traits[label * kTraits + kNeverSeenTrait];
+    const Floats logits = logits_[label], probabilities = probabilities_[label];
     FOR_LANES(lane) {
       // Factors are roughly centred, so that the prior on a product says little about the weights of its factors.
       const float z = logits[lane], centred = z + 2.0f, log_implied = quick_log(implied[lane] + 1e-4f) + 3.0f;
-      features[0][lane] = z;
-      features[1][lane] = 1.0f;
-      features[2][lane] = commonness;
-      features[3][lane] = chances[lane];
-      features[4][lane] = top_[lane];
-      features[5][lane] = unseen;
-      features[6][lane] = larger(-6.0f - z, 0.0f);
-      features[7][lane] = larger(-4.0f - z, 0.0f);
-      features[8][lane] = larger(-2.0f - z, 0.0f);
-      features[9][lane] = larger(z, 0.0f);
-      features[10][lane] = larger(z - 2.0f, 0.0f);
-      features[11][lane] = commonness * centred;
-      features[12][lane] = log_expected_[lane];
-      features[13][lane] = log_expected_[lane] * centred;
-      features[14][lane] = log_implied;
-      features[15][lane] = log_implied * commonness;
-      features[16][lane] = log_implied * centred;
-      features[17][lane] = companions[lane];
-      features[18][lane] = associates[lane];
-      features[19][lane] = attraction[lane];
-      features[20][lane] = repulsion[lane];
+      features[kLogit][lane] = z;
+      features[kOne][lane] = 1.0f;
+      features[kCommonness][lane] = commonness;
+      features[kProbability][lane] = probabilities[lane];
+      features[kTopLogit][lane] = top_[lane];
+      features[kNeverSeen][lane] = unseen;
+      features[kLogitBelowMinus6][lane] = larger(-6.0f - z, 0.0f);
+      features[kLogitBelowMinus4][lane] = larger(-4.0f - z, 0.0f);
+      features[kLogitBelowMinus2][lane] = larger(-2.0f - z, 0.0f);
+      features[kLogitAbove0][lane] = larger(z, 0.0f);
+      features[kLogitAbove2][lane] = larger(z - 2.0f, 0.0f);
+      features[kCommonnessByLogit][lane] = commonness * centred;
+      features[kLogExpectedSize][lane] = log_expected_[lane];
+      features[kLogExpectedSizeByLogit][lane] = log_expected_[lane] * centred;
+      features[kLogImplied][lane] = log_implied;
+      features[kLogImpliedByCommonness][lane] = log_implied * commonness;
+      features[kLogImpliedByLogit][lane] = log_implied * centred;
+      features[kCompanions][lane] = companions[lane];
+      features[kAssociates][lane] = associates[lane];
+      features[kAttraction][lane] = attraction[lane];
+      features[kRepulsion][lane] = repulsion[lane];
     }
   }
 
@@ -87,27 +88,28 @@ class Features {
     top.fill(-kMaxLogit);
     const float scale = model_.scale, shift = model_.shift;
     for (int64_t label = 0; label < model_.n_labels(); ++label) {
-      Floats logits = logits_[label], chances = chances_[label];
+      Floats logits = logits_[label], probabilities = probabilities_[label];
       if (model_.probabilities) {
         FOR_LANES(lane) {
-          logits[lane] = quick_log(larger(logits[lane], kLeastProbability) / larger(chances[lane], kLeastProbability));
+          logits[lane] =
+              quick_log(larger(logits[lane], kLeastProbability) / larger(probabilities[lane], kLeastProbability));
         }
       }
       FOR_LANES(lane) {
         logits[lane] = within(scale * logits[lane] + shift, kMaxLogit);
-        chances[lane] = sigmoid(logits[lane]);
+        probabilities[lane] = sigmoid(logits[lane]);
         top[lane] = larger(top[lane], logits[lane]);
-        expected[lane] += chances[lane];
+        expected[lane] += probabilities[lane];
       }
       logits_[label] = logits;
-      chances_[label] = chances;
+      probabilities_[label] = probabilities;
     }
     top_ = top;
     FOR_LANES(lane) log_expected_[lane] = quick_log(expected[lane] + 1e-3f);
   }
 
   const Model& model_;
-  std::vector<Floats> logits_, chances_;
+  std::vector<Floats> logits_, probabilities_;
   Floats top_{}, log_expected_{};
 };
 

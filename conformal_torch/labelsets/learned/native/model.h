@@ -16,12 +16,39 @@ constexpr int kMaxEntrySize = 256;
 constexpr int kMaxLabelCost = 100;
 constexpr int kMaxEntryCost = 4000;
 
-constexpr int kFeatures = 21;      // Of a label in a row.
-constexpr int kClassFeatures = 5;  // The first features, which count differently in each size class.
-constexpr int kSizeClasses = 4;    // Catalogue entries of one label, two, three, and more.
-constexpr int kTraits = 3;         // Of a label: its log odds, the same less their mean, and whether it never occurs.
-constexpr int kLinkWeights = 5;    // Of a link from a label to a related one.
-constexpr int kSummaries = 11;     // Of a row, for its normaliser.
+// What the model sees of one label in one row; features.h computes them. Stored weights are in this order.
+enum Feature {
+  kLogit,
+  kOne,
+  kCommonness,  // The label's log odds in training, less the mean over all labels.
+  kProbability,
+  kTopLogit,  // The highest logit in the row.
+  kNeverSeen,
+  kLogitBelowMinus6,  // These five bend the line through the logit.
+  kLogitBelowMinus4,
+  kLogitBelowMinus2,
+  kLogitAbove0,
+  kLogitAbove2,
+  kCommonnessByLogit,
+  kLogExpectedSize,  // The log of the sum of the row's probabilities.
+  kLogExpectedSizeByLogit,
+  kLogImplied,  // The log of the probability that the linked labels imply for this one.
+  kLogImpliedByCommonness,
+  kLogImpliedByLogit,
+  kCompanions,  // The evidence for linked labels, weighted by how often they occur with this one.
+  kAssociates,  // The same, weighted by how strongly they attract it.
+  kAttraction,  // The probabilities of the linked labels that attract it.
+  kRepulsion,   // The probabilities of those that repel it.
+  kFeatures
+};
+
+// What the training labels say about one label.
+enum Trait { kLogOddsTrait, kCommonnessTrait, kNeverSeenTrait, kTraits };
+
+constexpr int kClassFeatures = kNeverSeen;  // The features before this one count differently in each size class.
+constexpr int kSizeClasses = 4;             // Catalogue entries have one label, two, three, or more.
+constexpr int kLinkWeights = 5;             // A link from a label to a related one has this many weights.
+constexpr int kSummaries = 11;              // A row's normaliser is made from this many numbers.
 
 // Far beyond any fit, and far from overflow.
 constexpr float kMaxWeight = 1e6f;
