@@ -16,22 +16,23 @@ from conformal_torch.regression.covariance import Covariance
 PAGE = Path(__file__).with_name("api.md")
 _PACKAGE = "conformal_torch"
 # Top-level names are sorted into these by where they are defined.
-_TOPICS = {"labelsets": "Label sets", "regression": "Regression", "rules": "Other calibration rules"}
+_TOPICS = {"labelsets": "Label sets", "regression": "Regression", "rules": "Calibration rules"}
 _SUBMODULES = {"callback": "Lightning", "metrics": "Metrics", "weights": "Weights", "plots": "Plots"}
 # Not exported, but inherited from or returned by what is.
 _ALSO = {
-    "Core": ["predictor.Predictor", "protocols.Size"],
+    "Core": ["core.columns.AnswerOptions"],
     "Label sets": [
         "labelsets.search.Count",
         "labelsets.sets.LabelBounds",
         "labelsets.sets.LabelPValues",
         "labelsets.explanation.Explanation",
     ],
-    "Other calibration rules": ["rules.label_boxes.LabelBoxes", "rules.cross_regions.CrossRegions"],
+    "Calibration rules": ["rules.label_boxes.LabelBoxes", "rules.cross_regions.CrossRegions"],
 }
 # What the package and the frameworks call, and callers do not.
-_PLUMBING = {"state", "from_state", "forward", "set_dtype", "fingerprint", "needs_features", "takes_train_target"}
-_PLUMBING |= {"covered", "covered_non_empty", "floors", "p_value_of_scores", "has_p_values", "of_all_rows"}
+_PLUMBING = {"state", "from_state", "forward", "set_dtype", "fingerprint", "takes_train_target"}
+_PLUMBING |= {"covered", "outcomes", "lowest_thresholds", "p_value_of_scores", "has_p_values", "column", "usage"}
+_PLUMBING |= {"remember", "changed_settings", "description", "penalises_pairs", "needs_several_models", "size_unit"}
 _INTRODUCTION = """# API
 
 <!-- Written by `python -m docs.make_api`. Edit the docstrings, not this page. -->

@@ -43,7 +43,7 @@ def test_alpha_means_the_decimal_that_was_written(alpha):
     assert calibrated(one_to(9)).threshold(alpha) == 3
 
 
-@pytest.mark.parametrize("alpha", [0, 1, 90, -0.1, math.nan, math.inf, None, True, [0.1], "1/0", torch.ones(2) / 2])
+@pytest.mark.parametrize("alpha", [0, 1, 90, -0.1, math.nan, math.inf, True, [0.1], "1/0", torch.ones(2) / 2])
 def test_alpha_outside_the_open_unit_interval_is_refused(alpha):
     with pytest.raises(ValueError, match="strictly between 0 and 1"):
         calibrated(one_to(20)).predict([0.0], alpha=alpha)

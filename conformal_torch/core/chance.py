@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from numbers import Real
+from numbers import Integral, Real
 from typing import NamedTuple
 
 import torch
@@ -25,7 +25,7 @@ class Chance(NamedTuple):
     """From `low` to `high` lie at least 95% of coverages."""
 
 
-def range_of_chance(rows: int, calibration_rows: int | None, alpha: float) -> Chance:
+def range_of_chance(rows: int, calibration_rows: float | None, alpha: float) -> Chance:
     """Gives the range of the coverage on `rows` held-out rows, for scores without ties.
 
     The threshold is itself a draw from the calibration rows, so the covered rows are beta-binomial. A binomial range,
@@ -36,7 +36,8 @@ def range_of_chance(rows: int, calibration_rows: int | None, alpha: float) -> Ch
         if not isinstance(calibration_rows, Real) or calibration_rows < 0:
             raise ValueError(f"n_calibration must be a number of rows, got {calibration_rows!r}")
         ranks = calibration_rows + 1
-        mean = conformal_rank(calibration_rows, exact_alpha(alpha)) / ranks
+        if isinstance(calibration_rows, Integral):  # An effective number of rows has no rank to round up.
+            mean = conformal_rank(int(calibration_rows), exact_alpha(alpha)) / ranks
     if mean >= 1:
         return Chance(1.0, 1.0, 1.0)
     reach = _DEVIATIONS * (1 + math.sqrt(rows * mean * (1 - mean) * (1 + (rows - 1) / (ranks + 1))))
@@ -52,11 +53,11 @@ def range_of_chance(rows: int, calibration_rows: int | None, alpha: float) -> Ch
     return Chance(*(float(hits[cumulative >= quantile][0]) / rows for quantile in _QUANTILES))
 
 
-def effective_calibration_rows(test_rows: Mapping[str, float], calibration_rows: Mapping[str, int]) -> int:
+def effective_calibration_rows(test_rows: Mapping[str, float], calibration_rows: Mapping[str, int]) -> float:
     """Gives the rows of one calibration that would be as noisy as these groups' own, mixed as the test rows are."""
     total = sum(test_rows.values())
     noise = sum((rows / total) ** 2 / (calibration_rows.get(group, 0) + 2) for group, rows in test_rows.items())
-    return round(1 / noise) - 2
+    return max(1 / noise - 2, 0.0)
 
 
 def coverage_interval(covered: float, rows: float) -> tuple[float, float]:

@@ -58,6 +58,6 @@ class Promise:
         """Names what `size` counts for a score of this task."""
         return self.unit or ("label combinations" if task == "labels" else "volume")
 
-    def chance(self, rows: int, calibration_rows: int, alpha: float) -> Chance:
+    def chance(self, rows: int, calibration_rows: float, alpha: float) -> Chance:
         """Gives the range in which the share measured on `rows` rows lies by chance when the promise holds."""
         return range_of_chance(rows, calibration_rows, alpha)

@@ -86,7 +86,7 @@ class Evaluation:
     warnings: list[str] = field(default_factory=list)
     """What is wrong, in whole sentences."""
     predictor: Predictor = field(repr=False)
-    effective_calibration_rows: int = field(repr=False)
+    effective_calibration_rows: float = field(repr=False)
     sizes: SizeDistribution = field(repr=False)
     p_values: np.ndarray | None = field(repr=False)  # The truths' p-values in thousandths, above their counts.
     examples: list[Example] = field(repr=False, default_factory=list)

@@ -84,7 +84,7 @@ class Tally:
         """Computes the numbers for rows that were held against `predictor` at level `alpha`."""
         whole, promise, task = _slice("", self.sums["all"][""]), predictor.promise, predictor.score.task
         by_group = _worst_first(self.sums.get("group", {}))
-        noise_rows = predictor.n_calibration
+        noise_rows: float = predictor.n_calibration
         if predictor.has_groups and by_group:
             noise_rows = effective_calibration_rows({each.name: each.rows for each in by_group}, predictor.group_sizes)
         chance = promise.chance(max(whole.rows, 1), noise_rows, alpha)

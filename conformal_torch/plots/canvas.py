@@ -52,11 +52,6 @@ def row_counts(counts: Array | None, entries: int) -> np.ndarray:
     return weights
 
 
-def check_limit(limit: int) -> None:
-    if limit < 1:
-        raise ValueError(f"limit must be at least 1, got {limit}")
-
-
 def open_frame(ax: Axes) -> None:
     """Removes the top and right sides of the frame."""
     ax.spines[["top", "right"]].set_visible(False)

@@ -3,18 +3,16 @@
 from collections.abc import Mapping
 from fractions import Fraction
 from functools import cache
-from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from conformal_torch.core.chance import range_of_chance
 from conformal_torch.core.groups import group_name, group_names
 from conformal_torch.core.inputs import Array
 from conformal_torch.core.level import exact_alpha
+from conformal_torch.core.settings import whole_number
 from conformal_torch.plots import canvas
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _LEVEL_STEPS = 200
 _BAND = "95% sampling band"
@@ -23,11 +21,11 @@ _BAND = "95% sampling band"
 def coverage_by_level(
     p_values: Array,
     *,
-    n_calibration: int | None = None,
+    n_calibration: float | None = None,
     alpha: float | None = None,
     counts: Array | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Coverage against the level asked for, from the `[B]` p-values of held-out rows' true targets.
 
     At each level, a correct predictor is in the band 95% of the time. Give `n_calibration`, or the band leaves out the
@@ -72,8 +70,8 @@ def coverage_by_group(
     n_calibration: int | Mapping[str, int] | None = None,
     counts: Array | None = None,
     limit: int = 20,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """The `limit` worst groups, from each held-out row's `covered` flag and group.
 
     `n_calibration` is one number, or `predictor.group_sizes` when each group has its own threshold. Groups below
@@ -85,7 +83,7 @@ def coverage_by_group(
     """
     values, level = _shares(covered, "covered"), exact_alpha(alpha)
     weights = canvas.row_counts(counts, len(values))
-    canvas.check_limit(limit)
+    whole_number(limit, "limit", 1)
     numbered: dict[str, int] = {}
     group_of_entry = np.array([numbered.setdefault(name, len(numbered)) for name in group_names(groups, len(values))])
     names, rows = list(numbered), np.bincount(group_of_entry, weights)

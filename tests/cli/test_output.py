@@ -14,8 +14,8 @@ from types import SimpleNamespace
 import pyarrow.parquet as pq
 import pytest
 
-from conformal_torch.cli import console
-from conformal_torch.cli.answerers import Answerer
+from conformal_torch.core import console
+from conformal_torch.core.request import Request
 from tests.cli.support import labelled_logits, logit_rows, regression, regression_rows, write_csv, write_jsonl
 
 ROOT = Path(__file__).parents[2]
@@ -99,14 +99,14 @@ def test_no_rows_give_no_answers(run, logits):
 def test_an_interrupted_run_leaves_the_old_file_and_nothing_else(run, logits, monkeypatch, name, stop, status):
     run("calibrate --data calibration.csv")
     Path(name).write_text("old")
-    before, records = set(os.listdir()), Answerer.records
+    before, records = set(os.listdir()), Request.records
 
     def interrupted(self, rows, region):
-        if rows.positions[0] > 100:
+        if rows.keys[0] > 100:
             signal.raise_signal(stop)
         return records(self, rows, region)
 
-    monkeypatch.setattr(Answerer, "records", interrupted)
+    monkeypatch.setattr(Request, "records", interrupted)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     try:
         run(f"predict --data test.csv --shard-rows 50 -o {name}", status=status)

@@ -12,7 +12,7 @@ from scipy import stats
 
 import conformal_torch as ct
 from conformal_torch import plots
-from conformal_torch.core.chance import sampling_band
+from conformal_torch.core.chance import range_of_chance
 
 AWKWARD = ["$5 to $10", r"$\nonsense{$", "<b>&"]
 
@@ -47,7 +47,7 @@ def test_the_band_is_scipys(rows, n):
     rank = n and math.ceil(Fraction(9, 10) * (n + 1))
     law = stats.binom(rows, 0.9) if n is None else stats.betabinom(rows, rank, n + 1 - rank)
     expected = np.searchsorted(law.pmf(np.arange(rows + 1)).cumsum(), [0.025, 0.975]) / rows
-    assert sampling_band(Fraction(1, 10), rows, n) == pytest.approx(expected, abs=3e-4 if rows > 4000 else 0)
+    assert range_of_chance(rows, n, 0.1)[1:] == pytest.approx(expected, abs=3e-4 if rows > 4000 else 0)
 
 
 def test_coverage_by_level_counts_p_values_above_alpha(ax):

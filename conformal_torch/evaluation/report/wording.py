@@ -40,5 +40,5 @@ def number(value: float, width: float = 0.0) -> str:
     return (f"{value:z,.{decimals}f}" if plain else f"{value:.6g}").replace("-", "−")
 
 
-def p_value(value: float) -> str:
-    return "<.01" if value < 0.01 else f"{value:.2f}".removeprefix("0")
+def p_value(value: float | None) -> str:
+    return "" if value is None else "<.01" if value < 0.01 else f"{value:.2f}".removeprefix("0")

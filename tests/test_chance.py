@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from conformal_torch.cli.intervals import CoverageByChance, coverage_interval, effective_calibration_rows
+from conformal_torch.core.chance import coverage_interval, effective_calibration_rows, range_of_chance
 
 
 @pytest.mark.parametrize(("covered", "rows"), [(0, 7), (90, 100), (137, 137)])
@@ -12,11 +12,11 @@ def test_the_interval_is_wilsons(covered, rows):
     )
 
 
-@pytest.mark.parametrize(("rows", "calibration_rows"), [(137, 999), (5000, 99), (20, 19)])
+@pytest.mark.parametrize(("rows", "calibration_rows"), [(137, 999), (5000, 99), (20, 19), (100, 25)])
 def test_chance_is_beta_binomial(rows, calibration_rows):
-    rank = round((calibration_rows + 1) * 0.9)
+    rank = -(-(calibration_rows + 1) * 9 // 10)
     expected = stats.betabinom(rows, rank, calibration_rows + 1 - rank).ppf([0.025, 0.975]) / rows
-    assert CoverageByChance(rows, calibration_rows, 0.1).range() == pytest.approx(expected)
+    assert range_of_chance(rows, calibration_rows, 0.1)[1:] == pytest.approx(expected)
 
 
 def test_a_valid_calibration_with_groups_is_rarely_accused():
@@ -25,5 +25,5 @@ def test_a_valid_calibration_with_groups_is_rarely_accused():
     for group, n in calibration_rows.items():
         thresholds = np.sort(random.random((4000, n)))[:, round((n + 1) * 0.9) - 1]
         covered = covered + random.binomial(test_rows[group], thresholds)
-    chance = CoverageByChance(2000, effective_calibration_rows(test_rows, calibration_rows), 0.1)
-    assert 0.003 < np.mean([chance.rules_out(hits / 2000) for hits in covered]) < 0.02
+    chance = range_of_chance(2000, effective_calibration_rows(test_rows, calibration_rows), 0.1)
+    assert 0.003 < np.mean([hits / 2000 < chance.alarm for hits in covered]) < 0.02
