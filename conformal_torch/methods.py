@@ -68,7 +68,8 @@ class Method:
         """Gives the flags with which `make` would give the settings of `made`, or None if it is another method."""
         if type(made) is not self.cls:
             return None
-        changed, given = made.changed_settings(), {}
+        changed = made.changed_settings()
+        given: dict[str, Any] = {}
         for name, value in self.fixed.items():
             if isinstance(value, Method) and (of_part := value.flags_of(made.settings[name])) is not None:
                 given |= of_part
@@ -89,7 +90,7 @@ _WEIGHT = Flag("weight", "the penalty for labels never seen together (default: 2
 _DENSITY = Flag("density", "aim for the smallest mean volume")
 _NEIGHBORS = Flag("neighbors", "a count, a share or auto", word_or_number, "K")
 _LOCAL_WEIGHT = Flag("local_weight", "the neighbours' share of the covariance", float, "SHARE")
-_FORMS = "what --features holds: covariance (default), scale_tril, std, variance or log_variance"
+_FORMS = "what --features holds: covariance, scale_tril, std, variance, log_variance (default: the first)"
 _FORM = Flag("covariance_form", _FORMS, str, "FORM", setting="form")
 
 
@@ -171,7 +172,7 @@ def flags_of(predictor: Any) -> dict[str, Any]:
 def command_flags(predictor: Any) -> list[str]:
     """Words the flags that `calibrate` needs to keep a calibration's guarantee and its small regions."""
     task, words = predictor.score.task, []
-    defaults = {"rule": names_for(task, RULES)[0], "score": names_for(task, SCORES)[0]}
+    defaults: dict[str, Any] = {"rule": names_for(task, RULES)[0], "score": names_for(task, SCORES)[0]}
     defaults |= {flag.name: 0 for flag in flag_takers() if flag.needs_train}
     given = flags_of(predictor)
     if predictor.group_sizes:

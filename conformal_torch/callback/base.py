@@ -11,4 +11,4 @@ else:
     import lightning.pytorch
 
     class Callback(pytorch_lightning.Callback, lightning.pytorch.Callback):
-        """Each package, and its LightningCLI, refuses a callback that derives only from the other's."""
+        """A callback of both packages, because each refuses one that derives only from the other's."""

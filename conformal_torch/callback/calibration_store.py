@@ -68,7 +68,7 @@ class CalibrationStore:
         return chosen
 
     def warn_if_outdated(self, model: nn.Module) -> None:
-        """For the end of a training: nothing else checks the weights when the predictor is used by hand."""
+        """Warns, at the end of a training, if the weights changed after the last calibration."""
         if self.current is not None and staleness(self.current, lambda: fingerprint(model)):
             warn(
                 "the weights changed after the last validation, so ConformalCallback's predictor does not belong to "

@@ -283,7 +283,7 @@ def _all_in(trainer: Trainer) -> list[ConformalCallback]:
 
 
 def _start_passes(trainer: Trainer) -> None:
-    """On a rank that had no batch: the others started all callbacks' passes before they finish the first."""
+    """Starts every callback's pass on a rank that had no batch, as the other ranks have done already."""
     for callback in _all_in(trainer):
         if (running := callback._validation or callback._test) is not None:
             running.start_once()

@@ -57,7 +57,7 @@ class Fitter:
         """A loader to fit on in place of any other, during `recalibrate`."""
 
     def forget_training_labels(self) -> None:
-        """For a new run, whose training rows may be others."""
+        """Forgets what the training labels taught, because a new run may have other rows."""
         self._label_fit = self._train_target = None
 
     def before_pass(self, extra: ExtraRows, place: TargetPlace | None, earlier: Fit | None) -> Fit | None:

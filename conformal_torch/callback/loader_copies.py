@@ -63,7 +63,7 @@ def own_batches(
 
 
 def _items_of(sampler: Any, dataset: Any) -> Sequence[int]:
-    """Only what the sampler can draw: the rest of its data set may be the calibration rows."""
+    """Lists what the sampler can draw. The rest of its data set may be the calibration rows."""
     if type(sampler) in (data.SequentialSampler, data.RandomSampler):
         return range(len(sampler.data_source))
     if type(sampler) is data.DistributedSampler:

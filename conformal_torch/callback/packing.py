@@ -13,7 +13,7 @@ _FORMAT_VERSION = 1
 
 
 def pack(value: Storable) -> dict[str, Any]:
-    """Raises `ValueError` for a class that cannot be stored. Of a function, only its place is kept."""
+    """Takes `value` apart, or raises `ValueError` if it cannot be stored. A function leaves only its place."""
     encoded = encode(value)
     return {
         "format_version": _FORMAT_VERSION,
@@ -40,7 +40,7 @@ def unpack(packed: dict[str, Any], live: Any) -> Any:
 
 
 def settings_digest(score: Score) -> str | None:
-    """Of an unfitted score, whose state is its settings alone; None for any other, or if it cannot be stored."""
+    """Digests the settings of an unfitted score. A fitted one, or one that cannot be stored, gives None."""
     try:
         return None if score.is_fitted else str(text_key(json.dumps(encode(score).tree)))
     except ValueError:

@@ -55,7 +55,7 @@ class _Pass:
             self._waiting[loader].append(rows.take(torch.arange(len(rows))))
 
     def start_once(self, batch: Any = None, outputs: Any = None) -> None:
-        """Every rank must call it before `finish`."""
+        """Starts the pass unless it has started. Every rank must call it before `finish`."""
         if not self._started:
             self._started = True
             self._start(batch, outputs)
@@ -186,7 +186,7 @@ class HeldOutPass(_Pass):
         self._choose = choose
 
     def finish(self) -> list[list[Evaluation]]:
-        """For each loader, its evaluation at each level."""
+        """Gives each loader's evaluation at each level."""
         self._end_reading()
         evaluations = []
         for loader, collector in self._collectors.items():

@@ -78,7 +78,7 @@ def same_rows(first: Any, second: Any) -> bool:
 
 
 def _whole_dataset(loader: Any) -> Any:
-    """None where a sampler may be choosing some of the rows."""
+    """Gives the loader's data set, or None where a sampler may be choosing some of its rows."""
     if isinstance(loader, DataLoader) and loader.batch_size is not None:
         whole = type(loader.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
         return loader.dataset if whole else None

@@ -23,7 +23,7 @@ def read_step(outputs: Any, step: str, positions: Callable[[int], Tensor]) -> Ro
             f'and "index" if they apply, but it returned {found}'
         )
     names = [name for name in ("preds", "target", "features") if outputs.get(name) is not None]
-    tensors = {name: as_tensor(outputs[name], name).to_dense() for name in names}
+    tensors: dict[str, Any] = {name: as_tensor(outputs[name], name).to_dense() for name in names}
     if any(tensor.ndim == 0 or len(tensor) != len(tensors["preds"]) for tensor in tensors.values()):
         shapes = ", ".join(f"{name} of shape {tuple(tensor.shape)}" for name, tensor in tensors.items())
         raise ValueError(f"{step} returned {shapes}, but each must have one entry a row")

@@ -1,4 +1,4 @@
-"""For `torchrun -m conformal_torch.cli`."""
+"""Runs the command as a module, which `torchrun -m conformal_torch.cli` needs."""
 
 import sys
 

@@ -36,7 +36,7 @@ def world_size() -> int:
 
 
 def rank() -> int:
-    """Only rank 0 writes results."""
+    """Gives this process's rank. Only rank 0 writes results."""
     return int(os.environ.get("RANK", 0)) if _under_torchrun() else 0
 
 

@@ -43,7 +43,7 @@ class BinaryRelevancePredictor(Predictor[LabelBoxes], kind="binary_relevance_pre
 
     def lowest_thresholds(self, preds: Array, features: Array | None = None) -> Tensor:
         """With `non_empty`, a label that would be allowed neither value takes the likelier one, so no box is empty."""
-        return self.score.cheaper_costs(self.score.outputs(preds, self._n_labels()))
+        return self.score.cheaper_costs(self.score.outputs(preds, self.score.n_labels))
 
     def _region(self, preds: Array, thresholds: Tensor, features: Array | None) -> LabelBoxes:
         return self.score.boxes(self.score.outputs(preds, self._n_labels()), thresholds)

@@ -60,14 +60,15 @@ def test_fit_test_and_predict_equal_the_calibration_by_hand(name):
     fresh = trainer(ConformalCallback(make()))
     checkpoint = {"ckpt_path": run.checkpoint_callback.best_model_path, "weights_only": True}
     (result,) = fresh.test(Model(task), loader(test), verbose=False, **checkpoint)
-    log_size = regions(expected, model, test).log_size()
+    region = regions(expected, model, test)
+    log_size = region.possible.sum(dim=1).double().log() if name == "recall" else region.log_size()
     covered = expected.covered(expected.scores(**outputs(model, test)))
     assert result["conformal/coverage"] == pytest.approx(float(covered.mean()))
     assert result["conformal/log_size"] == pytest.approx(float(log_size[log_size.isfinite()].mean()), rel=1e-3)
 
     batches = fresh.predict(Model(task), loader(test), **checkpoint)
     found = torch.cat([batch["conformal/region"].log_size() for batch in batches])
-    assert torch.allclose(found, log_size, atol=1e-3)
+    assert torch.allclose(found, region.log_size(), atol=1e-3)
 
 
 def test_mu_comes_from_every_training_label_without_running_the_model():

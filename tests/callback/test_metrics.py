@@ -6,8 +6,8 @@ import torch
 from torchmetrics import MetricCollection
 
 import conformal_torch as ct
+from conformal_torch.evaluation.sizes import SizeDistribution
 from conformal_torch.metrics import Coverage, CoverageByGroup, CoverageBySize, LogVolume, SetSize
-from conformal_torch.metrics.statistics import median
 from tests.callback.models import Model, by_hand, groups_of, label_data, loader, logged, outputs, plain_score, trainer
 
 DATA = label_data(700, 0)
@@ -105,7 +105,8 @@ def test_sets_too_large_to_count_are_flagged():
 
 
 def test_a_median_of_more_rows_than_torch_quantile_takes():
-    assert median(torch.arange(2**24 + 2, dtype=torch.float64)) == 2**23 + 0.5
+    logs = torch.arange(2**24 + 2, dtype=torch.float64)
+    assert SizeDistribution.of_rows(logs, logs >= 0).summary("volume").log_median == 2**23 + 0.5
 
 
 def test_log_volume_of_circles_and_coverage_with_missing_targets():

@@ -5,10 +5,10 @@ import signal
 import sys
 
 from conformal_torch.cli import main
-from conformal_torch.io.row_reader import Source
+from conformal_torch.io.row_reader import RowReader
 
 if __name__ == "__main__":
-    read, shards_read = Source.read, []
+    read, shards_read = RowReader.read, []
 
     def read_or_die(*arguments):
         shards_read.append(None)
@@ -16,5 +16,5 @@ if __name__ == "__main__":
             os.kill(os.getpid(), signal.SIGKILL)
         return read(*arguments)
 
-    Source.read = read_or_die
+    RowReader.read = read_or_die
     sys.exit(main())

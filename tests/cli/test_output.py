@@ -9,12 +9,11 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
+import tqdm
 
-from conformal_torch.core import console
 from conformal_torch.core.request import Request
 from tests.cli.support import labelled_logits, logit_rows, regression, regression_rows, write_csv, write_jsonl
 
@@ -75,13 +74,13 @@ def test_text_cannot_control_the_terminal(run, logits, tmp_path):
 @pytest.mark.parametrize("on_terminal", [True, False])
 def test_progress_goes_to_stderr_and_never_runs_into_a_message(run, logits, monkeypatch, on_terminal):
     run("calibrate --data calibration.csv")
-    monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=itertools.count(step=100).__next__))
+    monkeypatch.setattr(tqdm.std, "time", itertools.count(step=100).__next__)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: on_terminal)
     result = run("predict --data test.csv --shard-rows 100")
     assert len(result.rows) == 300
-    assert "predicting: 200 rows in 200 s" in result.err
+    assert "predicting: 200 rows" in result.err
     assert result.err.splitlines()[-1] == "answered 300 rows at alpha 0.1"
-    assert ("\r" in result.err) == on_terminal
+    assert ("predicting: 0 rows" in result.err) == on_terminal  # A log stays empty until the work takes long.
 
 
 def test_no_rows_give_no_answers(run, logits):

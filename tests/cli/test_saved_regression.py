@@ -73,7 +73,7 @@ def test_a_row_describes_its_whole_ellipsoid(run):
 def test_one_table_is_split_three_ways_without_overlap(run):
     preds, target, _ = regression(400, 3)
     split, positions = Split(hold_out=0.25, fit_share=0.6), np.arange(400)
-    held_out, fits = split.held_out(positions), split.fits(positions)
+    held_out, fits = split.held_out(positions), split.fits(torch.from_numpy(positions)).numpy()
     calibrates = ~held_out & ~fits
     assert (held_out.sum(), fits.sum(), calibrates.sum()) == (100, 180, 120)
     score = ct.EllipsoidScore().fit(preds=preds[fits], target=target[fits])
@@ -241,7 +241,7 @@ def test_unbounded_regions_are_valid_json(run):
     ("flags", "cause"),
     [
         ("--score learned", "does not apply to predictions"),
-        ("--rule recall", "--rule is for labels"),
+        ("--rule recall", "--rule recall does not apply to predictions"),
         ("--neighbors 5", "needs --score local-ellipsoid"),
         ("--features feature_a", "does not use --features"),
         ("--fit fit.csv --fit-share 0.5", "not both"),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from conformal_torch.io.row_reader import Source
+from conformal_torch.io.row_reader import RowReader
 
 ENVIRONMENT = {
     **os.environ,
@@ -70,7 +70,7 @@ def test_nodes_need_no_shared_disk_and_may_have_nothing_to_do(run, logits):
 def shards_read(run, logits, monkeypatch):
     """The shards that were read since a job was interrupted after four."""
     run("calibrate --train train.csv --data calibration.csv")
-    read, seen = Source.read, []
+    read, seen = RowReader.read, []
 
     def counting(self, shard, *rest):
         seen.append(shard)
@@ -79,7 +79,7 @@ def shards_read(run, logits, monkeypatch):
             raise KeyboardInterrupt
         return read(self, shard, *rest)
 
-    monkeypatch.setattr(Source, "read", counting)
+    monkeypatch.setattr(RowReader, "read", counting)
     assert run(f"{PREDICT} --shards kept", status=130).out == ""
     seen.clear()
     return seen

@@ -30,7 +30,7 @@ def powers(text: str) -> str:
 
 
 def number(value: float, width: float = 0.0) -> str:
-    """With the digits that matter in a range of this `width`.
+    """Words a number with the digits that matter in a range of this `width`.
 
     >>> number(-1.38574, 1.8), number(20240301.27, 40.0), number(0.000012)
     ('−1.39', '20,240,301.3', '1.2e−05')
