@@ -42,6 +42,12 @@ class Predictor(Configured, Storable, ABC, Generic[RegionT]):
     needs_several_models: bool = False
     """Whether `preds` holds the outputs of several models, which a Trainer or a table cannot give."""
 
+    answers_every_level: bool = True
+    """Whether one calibration serves every α, and not only `alpha`."""
+
+    drift_reference: Storable | None = None
+    """What the commands' drift alarm knows of the calibration rows; see `rules/watching.py`. Calibrating clears it."""
+
     def __init__(self, score: Score) -> None:
         if not isinstance(score, Score):
             raise ValueError(f"score must be a Score, such as InteractionScore() or EllipsoidScore(), got {score!r}")
@@ -87,7 +93,7 @@ class Predictor(Configured, Storable, ABC, Generic[RegionT]):
             refuse_rows(scores.isnan(), "scores are NaN")
         self._calibration = {group: self._arrange(scores[index]) for group, index in rows.items()}
         self._calibrated_fits, self._known_thresholds = self._fits(), {}
-        self.fingerprint = None
+        self.fingerprint = self.drift_reference = None
         return self
 
     def predict(
@@ -219,6 +225,7 @@ class Predictor(Configured, Storable, ABC, Generic[RegionT]):
             "calibration_scores": list(calibration.values()),
             "fingerprint": self.fingerprint,
             "metadata": self.metadata,
+            "drift_reference": self.drift_reference,
         }
 
     @classmethod
@@ -227,6 +234,7 @@ class Predictor(Configured, Storable, ABC, Generic[RegionT]):
         predictor._calibration = dict(zip(state["groups"], state["calibration_scores"], strict=True))
         predictor._calibrated_fits = predictor._fits()
         predictor.fingerprint, predictor.metadata = state["fingerprint"], state["metadata"]
+        predictor.drift_reference = state.get("drift_reference")
         return predictor
 
     @classmethod

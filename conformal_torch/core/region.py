@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -48,6 +49,7 @@ class Region(ABC):
     """What the predictor that made the region promises of it."""
 
     _p_values: PValues | None = None  # Set by the predictor that made the region.
+    _issued: Any = None  # What an online predictor needs when the labels arrive. It takes an index, as tensors do.
 
     def __len__(self) -> int:
         return len(self.threshold)
@@ -90,6 +92,11 @@ class Region(ABC):
         """A few lines about each row, for a person to read."""
         answers = records(Region.columns(self, options))
         return [_ranges_text(answer) if "lower" in answer else _labels_text(answer) for answer in answers]
+
+    def _as_part(self, part: Self, index: Tensor) -> Self:
+        """Hands `part`, which holds the rows at `index`, what the predictor attached. `__getitem__` ends with it."""
+        part.promise, part._issued = self.promise, None if self._issued is None else self._issued[index]
+        return part
 
 
 def text_line(title: str, names: list[str]) -> str:

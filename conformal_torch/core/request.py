@@ -43,7 +43,8 @@ class Request:
         """Gives the rows' ids and groups, and then their region's own fields."""
         names = {"id": rows.ids, "group": self.groups(rows)}
         named = {field: Column(str, list(values)) for field, values in names.items() if values is not None}
-        return named | region.columns(self.options)
+        tickets = {} if region._issued is None else {"ticket": Column(str, region._issued.texts())}
+        return named | region.columns(self.options) | tickets
 
     def field_types(self, features: Tensor | None) -> dict[str, Any]:
         """Gives the type of each field of a record, by answering no rows. `features` has no rows either."""

@@ -46,6 +46,9 @@ class Score(Configured, Storable, ABC):
     drop_missing: bool = False
     """Whether a target may be missing (NaN). Such a row scores NaN, and fitting and calibration leave it out."""
 
+    follows_errors: bool = False
+    """Whether labels move the score. If so, it defines `followed`, `running_state` and `with_running_state`."""
+
     _fit_count = 0
     _fitted_rows: tuple[ArrayDigests, ...] = ()
 
@@ -95,6 +98,18 @@ class Score(Configured, Storable, ABC):
     def lowest(self, preds: Array, *, features: Array | None = None) -> Tensor:
         """float64 `[B]`: the score of each row's best output, so a threshold at which its region is not empty."""
         return self.score(preds, preds, features=features)
+
+    def followed(self, preds: Array, target: Array) -> Self:
+        """Gives a copy that has also seen these rows, in their order. This score stays as it is."""
+        return self
+
+    def running_state(self) -> Tensor:
+        """float64 `[k]` on the CPU: all that `followed` changes."""
+        return torch.empty(0, dtype=torch.float64, device="cpu")
+
+    def with_running_state(self, state: Tensor) -> Self:
+        """Gives a copy as it was when `running_state` gave `state`."""
+        return self
 
     def to(self, device: torch.device | str) -> Self:
         """Keeps what was learned on `device`, to save a copy on each call, and returns self. Results do not change."""

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from pathlib import Path
+from typing import TypeVar
 
 import safetensors
 import safetensors.torch
@@ -12,13 +13,15 @@ from torch import Tensor
 
 from conformal_torch.core.atomic import replacing
 from conformal_torch.core.predictor import Predictor
-from conformal_torch.core.state import Encoded, decode, encode
+from conformal_torch.core.state import Encoded, Storable, decode, encode
 
 FORMAT = "conformal_torch"
 FORMAT_VERSION = 1
 
+StorableT = TypeVar("StorableT", bound=Storable)
 
-def save(predictor: Predictor, path: str | os.PathLike[str]) -> None:
+
+def save(predictor: Storable, path: str | os.PathLike[str]) -> None:
     """Writes `predictor` atomically."""
     encoded = encode(predictor)
     if encoded.functions:
@@ -42,6 +45,11 @@ def load(path: str | os.PathLike[str]) -> Predictor:
 
     Raises `ValueError` for a file that is damaged, foreign or of a newer format. Nothing is unpickled.
     """
+    return load_as(Predictor, path, "predictor")  # type: ignore[type-abstract]
+
+
+def load_as(cls: type[StorableT], path: str | os.PathLike[str], name: str) -> StorableT:
+    """Reads an object of the class `cls`, which messages call `name`."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no calibration file at {path}")
     try:
@@ -61,8 +69,8 @@ def load(path: str | os.PathLike[str]) -> Predictor:
         raise ValueError(f"cannot load {path}: it lacks the entry {error}") from error
     except (TypeError, ValueError) as error:  # A setting that this release does not know is a TypeError.
         raise ValueError(f"cannot load {path}: {error}") from error
-    if not isinstance(predictor, Predictor):
-        raise ValueError(f"cannot load {path}: it holds a {type(predictor).__name__}, not a predictor")
+    if not isinstance(predictor, cls):
+        raise ValueError(f"cannot load {path}: it holds a {type(predictor).__name__}, not a {name}")
     return predictor
 
 
