@@ -142,7 +142,7 @@ def _columns(command: argparse.ArgumentParser) -> None:
         "columns", "Any letter case. COLS is a name, a list such as a,b or a pattern such as 'p_*'. "
         "The calibration remembers these."
     ).add_argument  # fmt: skip
-    add("--id-column", metavar="COL", help="default: id, or else the row's number")
+    add("--id-column", metavar="COLS", help="default: id, or a data frame's index, or else the row's number")
     add("--text-column", metavar="COLS", help="default: text, or else title and abstract")
     add("--label-column", metavar="COLS", help="a list, a joined string or 0/1 columns (default: labels)")
     add("--label-separator", metavar="TEXT", help="what joins the labels in one cell")
@@ -150,9 +150,17 @@ def _columns(command: argparse.ArgumentParser) -> None:
     add("--logits", metavar="COLS", help="saved logits (default: logit_* or logits)")
     add("--probabilities", metavar="COLS", help="saved probabilities (default: prob_* or probabilities)")
     add("--predictions", metavar="COLS", help="saved regression predictions (default: pred_* or preds)")
-    add("--targets", metavar="COLS", help="their true values (default: target_* or target)")
+    add("--lower", metavar="COLS", help="saved lower quantiles, for --score quantile (default: lower_* or lower)")
+    add("--upper", metavar="COLS", help="saved upper quantiles (default: upper_* or upper)")
+    add("--targets", metavar="COLS", help="the true values (default: target_* or target)")
     add("--features", metavar="COLS", help="what a region adapts to (default: feature_* or features)")
-    add("--drop-missing-targets", action="store_true", help="leave out, and count, rows that lack a true value")
+    add("--drop-missing-targets", action="store_true", help="leave out, and count, rows with an unknown value or label")
+    add(
+        "--empty-labels",
+        choices=("none", "unknown"),
+        help="a row without labels truly has none, or is not labelled yet and is left out (default: asks if in doubt)",
+    )
+    add("--skip-empty-texts", action="store_true", help="leave out, and count, rows whose text is empty")
 
 
 def _reading(command: argparse.ArgumentParser) -> None:
@@ -162,6 +170,8 @@ def _reading(command: argparse.ArgumentParser) -> None:
     add("--decimal", choices=(".", ","), metavar="CHAR", help="the decimal mark, . or ,")
     add("--sheet", metavar="NAME", help="of an xlsx file")
     add("--header-row", type=_whole_number(1), metavar="N", help="the line that holds the column names")
+    add("--columns", metavar="A,B", help="the names of the columns, for a file without a header")
+    add("--date-format", metavar="FORMAT", help="day-first, month-first, or a strptime pattern such as %%y%%m%%d")
 
 
 def _running(command: argparse.ArgumentParser) -> None:

@@ -36,7 +36,8 @@ def run(arguments: Namespace) -> None:
     if arguments.model is not None:
         model = TextModel(arguments.model, device, arguments.batch_size, arguments.max_length)
 
-    options = from_flags(TableOptions, arguments, task=arguments.score and methods.SCORES[arguments.score].task)
+    asked = methods.SCORES.get(arguments.score)
+    options = from_flags(TableOptions, arguments, task=asked and asked.task, inputs=asked and asked.cls.inputs)
     with open_rows(arguments.data, options, Layout(), model, with_truth=True) as reader:
         if reader is None:
             raise ValueError(f"{name_of(arguments.data)} has no rows to calibrate on")

@@ -70,6 +70,12 @@ class Rows(RowFields):
     features: Tensor | None = None
     ids: np.ndarray | None = None
     texts: np.ndarray | None = None
+    other_labels: np.ndarray | None = None
+    """For each row, a tuple of its true labels that the model has no output for. No set can hold such a row's truth."""
+    times: np.ndarray | None = None
+    """float64: the time column's numbers, or its dates as seconds since 1970."""
+    split_keys: np.ndarray | None = None
+    """Strings. Rows with the same key are related, and belong in the same split."""
 
     def to(self, device: torch.device) -> Self:
         """Moves the model's tensors to `device`."""

@@ -42,6 +42,8 @@ class Usage:
     label_separator: str | None = None
     outputs: str | None = None
     """The saved outputs, as a flag names them. A later table with more such columns comes from another model."""
+    upper_outputs: str | None = None
+    """The upper quantiles, where `outputs` are the lower ones."""
     target_columns: list[str] | None = None
     feature_columns: list[str] | None = None
     table: UsedTable | None = None
