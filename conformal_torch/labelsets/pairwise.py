@@ -50,16 +50,15 @@ class PackedListing(Listing):
     """int64 `[B, 5]`: each row's thread, block, first record, members and stems."""
 
     def row(self, index: int) -> Row:
-        starts, labels = _search.unpack_labels(*self._records(index), MEMORY_LIMIT // 4)
-        return Row(starts, labels, self.scores(index))
+        return self.rows(np.array([index]))
+
+    def rows(self, index: np.ndarray) -> Row:
+        places = self.places[index]
+        starts, labels = _search.unpack_labels(self.blocks, places, MEMORY_LIMIT // 4)
+        return Row(starts, labels, _search.unpack_scores(self.blocks, places))
 
     def scores(self, index: int) -> np.ndarray:
-        return _search.unpack_scores(self._records(index)[0])
-
-    def _records(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        thread, block, first, members, stems = self.places[index].tolist()
-        records = self.blocks[thread][block][first : first + members + stems]
-        return records[:members], records[members:]
+        return _search.unpack_scores(self.blocks, self.places[[index]])
 
 
 @dataclass(frozen=True)
@@ -117,6 +116,9 @@ class PairwiseSearch(Search):
             effort.max_steps,
         )
         return Minima(*map(torch.from_numpy, found))
+
+    def log_mass_bound(self, effort: Effort) -> Tensor:
+        return torch.from_numpy(self._batch(effort.workers).log_mass_bound(effort.max_steps))
 
     def _batch(self, workers: int) -> _search.Batch:
         native = self.interactions.native

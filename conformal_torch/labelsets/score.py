@@ -9,7 +9,7 @@ from torch import Tensor
 from conformal_torch.core.inputs import Array, as_tensor, row_thresholds
 from conformal_torch.core.score import Score
 from conformal_torch.labelsets.checks import checked_outputs, checked_target
-from conformal_torch.labelsets.search import Search
+from conformal_torch.labelsets.search import LabelProbabilities, Search
 from conformal_torch.labelsets.sets import LabelSets
 
 
@@ -52,6 +52,10 @@ class LabelScore(Score):
         best = sets.members(limit=1)._listing
         scores = [best.scores(index)[0] for index in range(len(sets))]
         return torch.tensor(scores, dtype=torch.float64, device=sets.threshold.device)
+
+    def label_probabilities(self, preds: Array, limit: int = 256) -> LabelProbabilities:
+        """Each label's probability, and each row's best combination with its own. It needs no calibration."""
+        return self.region(preds, math.inf).label_probabilities(limit)
 
     def _checked_search(self, preds: Tensor, *, copy: bool) -> Search:
         if self.n_labels is None:

@@ -1,14 +1,17 @@
 """What `LabelSets` asks of a score: a search over one batch of rows. All tensors here are on the CPU."""
 
+import math
 import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from conformal_torch.core.region import Size
+from conformal_torch.labelsets import _search
 
 MEMORY_LIMIT = 2 * 2**30
 """The most bytes that one result may take."""
@@ -48,8 +51,23 @@ class Minima(NamedTuple):
         return possible & (self.off > thresholds[:, None]), possible
 
 
+class LabelProbabilities(NamedTuple):
+    """What each row's best combinations say when each has a probability in proportion to exp(−score)."""
+
+    probabilities: Tensor
+    """float64 `[B, c]`: each label's probability. One that none of them has gets that of its own best combination."""
+    left_out: Tensor
+    """float64 `[B]`: an upper bound on the share of all the other combinations, and so on each probability's error."""
+    best: Tensor
+    """bool `[B, c]`: the best combination."""
+    best_probability: Tensor
+    """float64 `[B]`: the probability of the best combination."""
+    complete: Tensor
+    """bool `[B]`: False where the work budget ran out. Then better combinations may be among those left out."""
+
+
 class Row(NamedTuple):
-    """One row's members, best first. Member `k` has the ascending `labels[starts[k] : starts[k + 1]]`."""
+    """One row's members, best first. Member `k` has the ascending int32 `labels[starts[k] : starts[k + 1]]`."""
 
     starts: np.ndarray
     labels: np.ndarray
@@ -68,6 +86,13 @@ class Listing(ABC):
     @abstractmethod
     def row(self, index: int) -> Row:
         """Unpacks one row."""
+
+    def rows(self, index: np.ndarray) -> Row:
+        """Unpacks these rows (int64), one after another. A subclass may do so without a Python call for each."""
+        nothing = Row(np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0))
+        starts, labels, scores = zip(nothing, *map(self.row, index.tolist()), strict=True)
+        sizes = np.concatenate([[0], *(each[1:] - each[:-1] for each in starts)])
+        return Row(sizes.cumsum(), np.concatenate(labels), np.concatenate(scores))
 
     def scores(self, index: int) -> np.ndarray:
         """The scores of one row's members. A subclass may have them without unpacking the labels."""
@@ -109,3 +134,30 @@ class Search(ABC):
         With `thresholds`, an entry need only be on the right side of its row's threshold.
         `required` (int64 `[B]`) names for each row a label that every combination must have.
         """
+
+    def log_mass_bound(self, effort: Effort) -> Tensor:
+        """An upper bound on the log of the sum of exp(−score) over all combinations, as float64 `[B]`."""
+        return torch.full((len(self),), math.inf, dtype=torch.float64, device="cpu")
+
+    def label_probabilities(self, limit: int, effort: Effort) -> LabelProbabilities:
+        """Normalises exp(−score) over each row's `limit` best combinations."""
+        listing = self.members(torch.from_numpy(np.full(len(self), math.inf)), limit, "auto", effort)
+        counts, (starts, labels, scores) = listing.counts.numpy(), listing.rows(np.arange(len(self)))
+        first = counts.cumsum() - counts
+        lowest, highest = scores[first], scores[first + counts - 1]
+        weights = _exp(lowest.repeat(counts) - scores)
+        totals, sums = _search.sum_by_label(counts, starts, labels, weights, self.n_labels)
+        # Rare labels would otherwise all tie at 0.
+        own_best = np.maximum(self.minima(None, None, effort).on.numpy(), highest[:, None])
+        sums = np.where(sums > 0, sums, _exp(lowest[:, None] - own_best))
+        listed_share = totals * _exp(-lowest - self.log_mass_bound(effort).numpy())
+        left_out = np.where(listing.complete.numpy(), 0, (1 - listed_share).clip(0))
+        is_best = np.zeros(len(scores))
+        is_best[first] = 1
+        best = _search.sum_by_label(counts, starts, labels, is_best, self.n_labels)[1] > 0
+        fields = sums / totals[:, None], left_out, best, 1 / totals, listing.ranked.numpy()
+        return LabelProbabilities(*map(torch.from_numpy, fields))
+
+
+def _exp(values: np.ndarray) -> np.ndarray:
+    return _search.exp_of_negatives(values.clip(max=0).ravel()).reshape(values.shape)

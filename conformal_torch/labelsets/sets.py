@@ -19,12 +19,13 @@ from conformal_torch.labelsets._search import TooMany
 from conformal_torch.labelsets.checks import checked_target
 from conformal_torch.labelsets.explanation import Explanation, explain
 from conformal_torch.labelsets.members import Members, calibrated
-from conformal_torch.labelsets.search import MEMORY_LIMIT, Count, Effort, Listing, Search
+from conformal_torch.labelsets.search import MEMORY_LIMIT, Count, Effort, LabelProbabilities, Listing, Search
 
 _ALGORITHMS = ("auto", "ecp", "caecp", "pbecp")
 _MAX_MEMBERS = MEMORY_LIMIT // 32  # A member takes 16 bytes, and about as much again for the labels that it shares.
 _FEW_MEMBERS = 2**23  # These take 128 MiB, which may be spent on a listing that is then given up.
 _MAX_EXPLAINED = 1000
+_MAX_WEIGHED = 1_000_000
 _CELLS_AT_A_TIME = 2**20
 _LARGEST = 2**60  # Limits and budgets stop here, so that C++ can add to them.
 
@@ -144,12 +145,7 @@ class LabelSets(Region):
 
     def label_p_values(self, *, workers: int | None = None, max_steps: int | None = None) -> LabelPValues:
         """Each label's best p-value with it on and with it off. They do not depend on the `alpha` of these sets."""
-        effort, shape = self._effort(workers, max_steps, _SEARCH_STEPS), (len(self), self._search.n_labels)
-        if 16 * shape[0] * shape[1] > MEMORY_LIMIT:
-            raise ValueError(
-                f"p-values for {shape[0]:,} rows of {shape[1]:,} labels exceed the memory limit of "
-                f"{MEMORY_LIMIT >> 30} GiB: take fewer rows at a time, as in sets[:100]"
-            )
+        effort, shape = self._effort(workers, max_steps, _SEARCH_STEPS), self._shape_that_fits("p-values")
         on, off = torch.empty(2, *shape, dtype=torch.float64)
         complete, start = torch.empty(len(self), dtype=torch.bool), 0
         for sets in self._parts(effort):
@@ -159,6 +155,19 @@ class LabelSets(Region):
             on[part], off[part], complete[part] = p_values(lowest.on, rows), p_values(lowest.off, rows), lowest.complete
             start = part.stop
         return LabelPValues(*map(self._here, (on, off, complete)))
+
+    def label_probabilities(
+        self, limit: int = 256, *, workers: int | None = None, max_steps: int | None = None
+    ) -> LabelProbabilities:
+        """Each label's probability, and the best combination's, with exp(−score) normalised over the `limit` best.
+
+        They are the score's own beliefs: they carry no guarantee, and do not depend on the `alpha` of these sets.
+        """
+        limit = whole_number(limit, "limit", 1, _MAX_WEIGHED)
+        self._shape_that_fits("probabilities")
+        effort = self._effort(workers, max_steps, _steps_for(limit))
+        parts = [sets._search.label_probabilities(limit, effort) for sets in self._parts(effort, limit)]
+        return LabelProbabilities(*(self._here(torch.cat(field)) for field in zip(*parts, strict=True)))
 
     def explain(self, top: int = 5, *, workers: int | None = None, max_steps: int | None = None) -> list[Explanation]:
         """A summary of each row's set for a person to read, with its `top` best combinations. `print` one."""
@@ -205,9 +214,18 @@ class LabelSets(Region):
         sets.label_names = names  # A calibration that was made in Python may lack them.
         return sets
 
-    def _parts(self, effort: Effort) -> Iterator["LabelSets"]:
-        """Splits the rows into small batches, for methods that work with several numbers a label."""
-        rows = max(effort.workers, _CELLS_AT_A_TIME // self._search.n_labels)
+    def _shape_that_fits(self, result: str) -> tuple[int, int]:
+        rows, labels = len(self), self._search.n_labels
+        if 16 * rows * labels > MEMORY_LIMIT:
+            raise ValueError(
+                f"{result} for {rows:,} rows of {labels:,} labels exceed the memory limit of "
+                f"{MEMORY_LIMIT >> 30} GiB: take fewer rows at a time, as in sets[:100]"
+            )
+        return rows, labels
+
+    def _parts(self, effort: Effort, members: int = 0) -> Iterator["LabelSets"]:
+        """Splits the rows into small batches, for methods that work with several numbers a label, or a member."""
+        rows = max(effort.workers, _CELLS_AT_A_TIME // (self._search.n_labels + members))
         if len(self) <= rows:
             return iter([self])
         return (self[start : start + rows] for start in range(0, len(self), rows))

@@ -4,6 +4,7 @@
 #include <random>
 
 #include "labelsets/native/lister.h"
+#include "labelsets/native/mass.h"
 #include "labelsets/native/minima.h"
 #include "labelsets/native/sizer.h"
 
@@ -66,9 +67,9 @@ struct Problem {
     const Buffer<Record>& records = blocks.all.back();
     std::vector<Cost> scores;
     for (size_t member = 0; member < listed.members; ++member) {
-      std::vector<Label> on;
+      Buffer<Label> on;
       append_labels(records[member], records.begin() + listed.members, on);
-      CHECK(score(on) == records[member].cost && records[member].cost <= threshold);
+      CHECK(score({on.begin(), on.end()}) == records[member].cost && records[member].cost <= threshold);
       scores.push_back(records[member].cost);
     }
     return scores;
@@ -90,11 +91,15 @@ void check_small(int seed, Worker& worker) {
       lowest = std::min(lowest, scores.back());
     }
   }
+  Budget budget(kPlenty, worker);
+  const double lowest = to_score(std::ranges::min(scores));
+  double mass = 0;
+  for (Cost score : scores) mass += std::exp(lowest - to_score(score));
+  CHECK(MassBound(problem.mu).log_bound(problem.costs, budget) > std::log(mass) - lowest - 1e-6);
   const Cost threshold = scores[problem.random() % scores.size()];
   std::erase_if(scores, [&](Cost score) { return score > threshold; });
   std::ranges::sort(scores);
 
-  Budget budget(kPlenty, worker);
   CHECK(Sizer(problem.mu).count(problem.costs, threshold, kPlenty, budget).first == std::ssize(scores));
   const size_t limit = problem.random() % 100;
   scores.resize(std::min(limit, scores.size()));

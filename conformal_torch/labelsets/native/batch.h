@@ -8,9 +8,11 @@
 #include <map>
 
 #include "lister.h"
+#include "mass.h"
 #include "minima.h"
 #include "python.h"
 #include "sizer.h"
+#include "unpack.h"
 
 namespace conformal {
 
@@ -83,6 +85,14 @@ class Batch {
     return nb::make_tuple(on, off, complete);
   }
 
+  Result<double> log_mass_bound(int64_t steps) const {
+    auto bounds = new_result<double>({rows_});
+    for_each_row<MassBound>(threads_, steps, [&](int64_t row, RowCosts& costs, MassBound& mass, Budget& budget) {
+      bounds.data()[row] = mass.log_bound(costs, budget);
+    });
+    return bounds;
+  }
+
   // Throws TooMany as soon as the rows have `too_many` members in all.
   nb::tuple members(In<double, 1> thresholds, size_t limit, const std::string& name, int64_t steps,
                     size_t too_many) const {
@@ -122,10 +132,6 @@ class Batch {
   }
 
  private:
-  static void require(bool condition, const char* problem) {
-    if (!condition) throw std::invalid_argument(problem);
-  }
-
   template <class T>
   const T* one_a_row(const In<T, 1>& values) const {
     require(values.size() == rows_, "expected one value for each row");

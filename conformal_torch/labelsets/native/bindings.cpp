@@ -25,31 +25,6 @@ nb::tuple find_pairs_seen(In<int64_t, 1> starts, In<Label, 1> row_labels, Label 
                         hand_over<Label>(std::move(seen.others), {seen.others.size()}));
 }
 
-const Record* records_of(const In<int64_t, 2>& packed) { return reinterpret_cast<const Record*>(packed.data()); }
-
-Result<double> unpack_scores(In<int64_t, 2> members) {
-  auto scores = new_result<double>({members.shape(0)});
-  for (size_t k = 0; k < members.shape(0); ++k) scores.data()[k] = to_score(records_of(members)[k].cost);
-  return scores;
-}
-
-nb::tuple unpack_labels(In<int64_t, 2> members, In<int64_t, 2> stems, size_t max_labels) {
-  const std::span records(records_of(members), members.shape(0));
-  const size_t at_most = labels_at_most(records, {records_of(stems), stems.shape(0)});
-  if (at_most > max_labels) throw std::invalid_argument("this row's members exceed the memory limit when unpacked");
-  std::vector<int64_t> starts{0};
-  std::vector<Label> labels;
-  labels.reserve(at_most);
-  share_rows_without_gil(std::ssize(records), 1, [&](Worker& worker) {
-    for (int64_t member; worker.next(member);) {
-      append_labels(records[member], records_of(stems), labels);
-      starts.push_back(std::ssize(labels));
-    }
-  });
-  return nb::make_tuple(hand_over<int64_t>(std::move(starts), {starts.size()}),
-                        hand_over<Label>(std::move(labels), {labels.size()}));
-}
-
 }  // namespace
 
 NB_MODULE(_search, module) {
@@ -60,6 +35,8 @@ NB_MODULE(_search, module) {
   module.def("pairs_seen", &find_pairs_seen);
   module.def("unpack_scores", &unpack_scores);
   module.def("unpack_labels", &unpack_labels);
+  module.def("sum_by_label", &sum_by_label);
+  module.def("exp_of_negatives", &exp_of_negatives);
   nb::class_<OwnedInteractions>(module, "Interactions")
       .def("__init__", [](OwnedInteractions* self, In<Cost, 1> diagonal, Cost rest, In<int64_t, 1> starts,
                           In<Label, 1> others, In<Cost, 1> values, In<Cost, 1> size_costs) {
@@ -78,6 +55,7 @@ NB_MODULE(_search, module) {
       .def("count", &Batch::count)
       .def("size", &Batch::size)
       .def("minima", &Batch::minima, nb::arg().none(), nb::arg().none(), nb::arg())
+      .def("log_mass_bound", &Batch::log_mass_bound)
       .def("members", &Batch::members);
 }
 

@@ -21,7 +21,7 @@ struct Record {
 inline constexpr int32_t kNoStem = -1;
 
 // Appends the ascending labels of a record.
-inline void append_labels(Record record, const Record* stems, std::vector<Label>& labels) {
+inline void append_labels(Record record, const Record* stems, Buffer<Label>& labels) {
   const size_t first = labels.size();
   for (;; record = stems[record.stem]) {
     if (record.label != kNoLabel) labels.push_back(record.label);
@@ -37,7 +37,7 @@ inline void append_labels(Record record, const Record* stems, std::vector<Label>
       labels[kept++] = labels[next];
     }
   }
-  labels.resize(kept);
+  labels.set_size(kept);
 }
 
 // How many labels `append_labels` handles for all these members.
@@ -120,7 +120,7 @@ class Collector {
 
   // Of a collector that keeps one.
   Cost best_score() const { return members_[0].cost; }
-  void best_labels(std::vector<Label>& labels) const {
+  void best_labels(Buffer<Label>& labels) const {
     labels.clear();
     append_labels(members_[0], stems_.begin(), labels);
   }

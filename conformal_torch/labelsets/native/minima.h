@@ -88,7 +88,7 @@ class Minima {
   Greedy best_;
   Collector found_;
   std::optional<Cost> threshold_;
-  std::vector<Label> labels_;
+  Buffer<Label> labels_;
 };
 
 }  // namespace conformal
