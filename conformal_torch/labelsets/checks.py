@@ -1,5 +1,6 @@
 """Checks a multi-label classifier's outputs, labels and label names."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,9 +10,26 @@ import torch
 from torch import Tensor
 
 from conformal_torch.core.inputs import Array, as_tensor, refuse_rows
+from conformal_torch.labelsets.probability_check import are_probabilities
 
 MAX_LABELS = 10_000_000
-_NOT_BINARY = "has values other than 0 and 1"
+_DROP_ADVICE = "fill them in, or create the score or the rule with drop_missing=True to leave such rows out"
+_ROWS_THAT_SHOW_SIGNS = 20
+
+
+class Labels(NamedTuple):
+    """The true labels of a batch, on the CPU."""
+
+    on: Tensor
+    """Contiguous bool `[B, c]`. An unknown label is off."""
+    unknown: Tensor | None
+    """bool `[B]`: the rows with an unknown label. It is None if there are none."""
+
+    def mask(self, values: Tensor, fill: float = math.nan) -> Tensor:
+        """Gives `values` `[B, ...]` with `fill` in the rows that have an unknown label."""
+        if self.unknown is None:
+            return values
+        return values.masked_fill(self.unknown.to(values.device).reshape(-1, *[1] * (values.ndim - 1)), fill)
 
 
 class LabelLists(NamedTuple):
@@ -20,6 +38,8 @@ class LabelLists(NamedTuple):
     starts: Tensor
     labels: Tensor
     n_labels: int
+    unknown: Tensor | None = None
+    """bool `[n]`: the rows of the given matrix that were left out for an unknown label, or None if none was."""
 
 
 def checked_inputs(inputs: str) -> str:
@@ -44,8 +64,11 @@ def checked_names(names: Iterable[str] | None, n_labels: int | None = None) -> l
     return names
 
 
-def checked_outputs(preds: Array, n_labels: int, inputs: str, *, copy: bool = False) -> Tensor:
-    """Returns logits or probabilities as contiguous float32 or float64 `[B, c]` on the CPU, losing no precision."""
+def checked_outputs(preds: Array, n_labels: int, inputs: str | None, *, copy: bool = False) -> Tensor:
+    """Returns logits or probabilities as contiguous float32 or float64 `[B, c]` on the CPU, losing no precision.
+
+    With `inputs` None they are taken as logits, unless they are plainly probabilities.
+    """
     preds = _matrix(as_tensor(preds, "preds"), "preds", n_labels)
     if preds.layout != torch.strided:
         raise ValueError("preds is sparse, but must be dense, with an output for every label")
@@ -56,36 +79,58 @@ def checked_outputs(preds: Array, n_labels: int, inputs: str, *, copy: bool = Fa
     if copy and outputs.data_ptr() == preds.data_ptr():
         # NumPy asks for huge pages, which fill several times faster.
         outputs = torch.from_numpy(outputs.numpy().copy())
-    smallest = outputs.numpy().min()
-    if np.isnan(smallest):
+    values = outputs.numpy()
+    smallest = values.min()
+    if math.isnan(smallest):
         refuse_rows(outputs.isnan(), "preds has NaN")
-    if inputs == "probabilities" and not 0 <= smallest <= outputs.numpy().max() <= 1:
+    if inputs == "probabilities" and not 0 <= smallest <= values.max() <= 1:
         refuse_rows((outputs < 0) | (outputs > 1), "probabilities are outside [0, 1]", 'for logits use inputs="logits"')
+    if inputs is None and 0 <= smallest <= values.max() <= 1 and are_probabilities(values):
+        raise ValueError(
+            f"preds look like probabilities, since all {values.size:,} values lie between 0 and 1, but logits are "
+            'expected: pass the outputs from before the sigmoid, or calibrate with inputs="probabilities". '
+            'If they are logits, say so with inputs="logits"'
+        )
     return outputs
 
 
-def checked_target(target: Array, rows: int, n_labels: int) -> Tensor:
-    """Returns 0/1 labels, dense or sparse, as contiguous bool `[rows, n_labels]` on the CPU."""
+def checked_labels(target: Array, rows: int, n_labels: int, *, drop_missing: bool) -> Labels:
+    """Checks 0/1 labels `[rows, n_labels]`, dense or sparse. NaN, −1 and −100 pass only with `drop_missing`."""
     target = _matrix(dense_or_coo(target, "target"), "target", n_labels)
     if len(target) != rows:
         raise ValueError(f"target has shape {tuple(target.shape)}, but preds has shape {(rows, n_labels)}")
+    on, unknown = _ones(target, "target", drop_missing)
     if not target.is_sparse:
-        return _binary(target, "target").contiguous()
-    dense = torch.zeros(rows, n_labels, dtype=torch.bool)
-    dense[_ones(target, "target")] = True
-    return dense
+        return Labels(on.contiguous(), unknown)
+    dense = torch.zeros(rows, n_labels, dtype=torch.bool, device="cpu")
+    dense[tuple(target.indices()[:, on])] = True
+    return Labels(dense, unknown)
 
 
-def label_lists(target: Array, name: str = "target") -> LabelLists:
-    """Lists 0/1 labels `[n, c]`, dense or sparse (torch or SciPy), without ever making a sparse matrix dense."""
+def checked_target(target: Array, rows: int, n_labels: int) -> Tensor:
+    """Returns 0/1 labels, dense or sparse, as contiguous bool `[rows, n_labels]` on the CPU. All must be known."""
+    return checked_labels(target, rows, n_labels, drop_missing=False).on
+
+
+def label_lists(target: Array, name: str = "target", *, drop_missing: bool = False) -> LabelLists:
+    """Lists 0/1 labels `[n, c]`, dense or sparse (torch or SciPy), without ever making a sparse matrix dense.
+
+    With `drop_missing`, rows with an unknown label are left out.
+    """
     target = dense_or_coo(target, name)
     if target.ndim != 2 or target.shape[1] == 0:
         raise ValueError(f"{name} has shape {tuple(target.shape)}, but must be a 0/1 matrix of shape (rows, labels)")
     if target.shape[1] > MAX_LABELS:
         raise ValueError(f"{name} has {target.shape[1]:,} labels, and the limit is {MAX_LABELS:,}")
-    rows, labels = _ones(target, name)
-    starts = torch.searchsorted(rows.contiguous(), torch.arange(len(target) + 1))
-    return LabelLists(starts, labels.int().contiguous(), target.shape[1])
+    on, unknown = _ones(target, name, drop_missing)
+    rows, labels = target.indices()[:, on] if target.is_sparse else on.nonzero(as_tuple=True)
+    kept = torch.arange(len(target) + 1, device="cpu")
+    if unknown is not None:
+        if unknown.all():
+            raise ValueError(f"every row of {name} has an unknown label, so none is left to learn from")
+        rows, labels = rows[~unknown[rows]], labels[~unknown[rows]]
+        kept = torch.cat([kept[:-1][~unknown], kept[-1:]])
+    return LabelLists(torch.searchsorted(rows.contiguous(), kept), labels.int().contiguous(), target.shape[1], unknown)
 
 
 def dense_or_coo(values: Array, name: str) -> Tensor:
@@ -102,15 +147,33 @@ def dense_or_coo(values: Array, name: str) -> Tensor:
     return tensor.to_dense() if tensor.dense_dim() else tensor.to_sparse_coo().coalesce()
 
 
-def _ones(target: Tensor, name: str) -> tuple[Tensor, ...]:
-    """The rows and the columns of the ones, in order."""
-    if not target.is_sparse:
-        return _binary(target, name).nonzero(as_tuple=True)
-    (rows, labels), values = target.indices(), target.values()
-    bad_rows = torch.zeros(len(target), dtype=torch.bool)
-    bad_rows[rows[(values != 0) & (values != 1)]] = True
-    refuse_rows(bad_rows, f"{name} {_NOT_BINARY}")
-    return rows[values != 0], labels[values != 0]
+def _ones(target: Tensor, name: str, drop_missing: bool) -> tuple[Tensor, Tensor | None]:
+    """Marks which values are ones (of a sparse matrix, which stored values), and which rows have an unknown label."""
+    values = target.values() if target.is_sparse else target
+    if values.dtype == torch.bool:
+        return values, None
+    ones = values == 1
+    odd = ~ones & (values != 0)
+    if not odd.any():
+        return ones, None
+
+    def rows_with(marked: Tensor) -> Tensor:
+        if not target.is_sparse:
+            return marked.any(dim=1)
+        return target.indices()[0, marked].bincount(minlength=len(target)) > 0
+
+    values = values if values.dtype.is_signed else values.long()  # Else 255 would equal −1.
+    minus_ones = values == -1
+    unknown = values.isnan() | minus_ones | (values == -100)
+    refuse_rows(rows_with(odd & ~unknown), f"{name} has values other than 0 and 1")
+    only_signs = not target.is_sparse and bool((ones | minus_ones).all())
+    if only_signs and (rows_with(ones) & rows_with(minus_ones)).sum() >= _ROWS_THAT_SHOW_SIGNS:
+        raise ValueError(f"{name} has only 1 and -1, but -1 means unknown: if it means no here, pass {name} > 0")
+    if not drop_missing:
+        refuse_rows(
+            rows_with(unknown), f"{name} has unknown labels (NaN, -1 or -100) in place of 0 and 1", _DROP_ADVICE
+        )
+    return ones, rows_with(unknown)
 
 
 def _matrix(values: Tensor, name: str, n_labels: int) -> Tensor:
@@ -121,11 +184,3 @@ def _matrix(values: Tensor, name: str, n_labels: int) -> Tensor:
     if values.shape[1] != n_labels:
         raise ValueError(f"{name} has shape {tuple(values.shape)}, but the score was fitted on {n_labels} labels")
     return values
-
-
-def _binary(values: Tensor, name: str) -> Tensor:
-    if values.dtype == torch.bool:
-        return values
-    ones = values == 1
-    refuse_rows(~ones & (values != 0), f"{name} {_NOT_BINARY}")
-    return ones

@@ -13,7 +13,7 @@ from conformal_torch.core.inputs import Array, as_tensor
 from conformal_torch.core.settings import positive_number
 from conformal_torch.core.state import State
 from conformal_torch.labelsets import _search
-from conformal_torch.labelsets.checks import checked_inputs, checked_names, label_lists
+from conformal_torch.labelsets.checks import checked_names, label_lists
 from conformal_torch.labelsets.pairwise import Interactions, PairwiseSearch, to_units
 from conformal_torch.labelsets.penalty import Penalty
 from conformal_torch.labelsets.score import LabelScore
@@ -33,8 +33,9 @@ class InteractionScore(LabelScore, kind="interaction_score"):
         weight: what the interactions count for.
         mu: a symmetric non-negative `[c, c]` matrix, in place of `fit`. `fit(target=train_labels)` sets μ to 1 for
             labels that never occur together in training, else 0. Both may be sparse (torch or SciPy).
-        inputs: `"logits"` or `"probabilities"`; never guessed.
+        inputs: `"logits"` or `"probabilities"`. Without it they are logits, and plain probabilities are refused.
         label_names: a name for each column.
+        drop_missing: Leaves rows with an unknown label (NaN, −1 or −100) out of fitting and calibration.
 
     >>> score = InteractionScore(label_names=["cat", "dog", "fish"]).fit(target=[[1, 1, 0], [0, 0, 1]])
     >>> score.region([[2.0, 0.5, -3.0]], threshold=2.0).members().names(0)
@@ -48,13 +49,13 @@ class InteractionScore(LabelScore, kind="interaction_score"):
         phi: Phi = "log",
         weight: float = 2.0,
         mu: Array | None = None,
-        inputs: str = "logits",
+        inputs: str | None = None,
         label_names: Sequence[str] | None = None,
+        drop_missing: bool = False,
     ) -> None:
+        super().__init__(inputs, label_names, drop_missing)
         self._phi: Phi = _checked_phi(phi)
         self._weight = positive_number(weight, "weight", zero=True)
-        self.inputs = checked_inputs(inputs)
-        self.label_names = checked_names(label_names)
         self.penalty: Penalty | None = None
         self._mu_given: bool = mu is not None
         if mu is not None:
@@ -80,7 +81,7 @@ class InteractionScore(LabelScore, kind="interaction_score"):
     @property
     def settings(self) -> State:
         # Without `mu`, which may be huge.
-        return {name: getattr(self, name) for name in ("phi", "weight", "inputs", "label_names")}
+        return {"phi": self._phi, "weight": self._weight, **self.shared_state()}
 
     @property
     def penalises_pairs(self) -> bool:
@@ -91,7 +92,7 @@ class InteractionScore(LabelScore, kind="interaction_score"):
         return None if self.penalty is None else len(self.penalty)
 
     def _fit(self, *, target: Array, preds: Array | None, features: Array | None) -> None:
-        train = label_lists(target)
+        train = label_lists(target, drop_missing=self.drop_missing)
         if not self._mu_given:
             self._set_penalty(Penalty.never_together(train))
         elif train.n_labels != self.n_labels:
@@ -120,7 +121,7 @@ class InteractionScore(LabelScore, kind="interaction_score"):
 
     @classmethod
     def from_state(cls, state: State) -> Self:
-        score = cls(state["phi"], state["weight"], None, state["inputs"], state["label_names"])
+        score = cls(state["phi"], state["weight"], **cls.shared_arguments(state))
         score._mu_given = state["mu_given"]
         if state["penalty"] is not None:
             score._set_penalty(state["penalty"])

@@ -7,17 +7,13 @@ import torch
 from torch import Tensor
 
 from conformal_torch.core.inputs import Array, as_tensor, row_thresholds
-from conformal_torch.core.score import Score
-from conformal_torch.labelsets.checks import checked_outputs, checked_target
+from conformal_torch.labelsets.classifier_score import ClassifierScore
 from conformal_torch.labelsets.search import LabelProbabilities, Search
 from conformal_torch.labelsets.sets import LabelSets
 
 
-class LabelScore(Score):
+class LabelScore(ClassifierScore):
     """A score of whole label combinations. A subclass supplies `n_labels`, `_fit` and `_search`."""
-
-    task = "labels"
-    needs_features = False
 
     @property
     @abstractmethod
@@ -36,15 +32,16 @@ class LabelScore(Score):
         """Scores each row's 0/1 labels `[B, c]`, dense or sparse, against its outputs. Returns float64 `[B]`."""
         preds = as_tensor(preds, "preds")
         search = self._checked_search(preds, copy=False)
-        scores = search.score(checked_target(target, len(search), search.n_labels), torch.get_num_threads())
-        return scores.to(preds.device)
+        labels = self.checked_labels(target, len(search), search.n_labels)
+        return labels.mask(search.score(labels.on, torch.get_num_threads())).to(preds.device)
 
     def region(self, preds: Array, threshold: float | Array, *, features: Array | None = None) -> LabelSets:
         """Each row's label combinations that score at most `threshold` (one number, or `[B]`)."""
         preds = as_tensor(preds, "preds")
         # Copied, because the search runs later, when the caller may have reused its buffer.
         search = self._checked_search(preds, copy=True)
-        return LabelSets(search, row_thresholds(threshold, len(search), preds.device), self.label_names)
+        thresholds = row_thresholds(threshold, len(search), preds.device)
+        return LabelSets(search, thresholds, self.label_names, self.drop_missing)
 
     def lowest(self, preds: Array, *, features: Array | None = None) -> Tensor:
         """float64 `[B]`: the score of each row's best combination, or of the best one found within the work budget."""
@@ -60,4 +57,4 @@ class LabelScore(Score):
     def _checked_search(self, preds: Tensor, *, copy: bool) -> Search:
         if self.n_labels is None:
             raise ValueError(f"the {type(self).__name__} is not fitted: call fit(target=...) first")
-        return self._search(checked_outputs(preds, self.n_labels, self.inputs, copy=copy))
+        return self._search(self.checked_outputs(preds, self.n_labels, copy=copy))

@@ -16,7 +16,7 @@ from conformal_torch.core.inputs import Array
 from conformal_torch.core.region import PValues, Region, Size
 from conformal_torch.core.settings import whole_number
 from conformal_torch.labelsets._search import TooMany
-from conformal_torch.labelsets.checks import checked_target
+from conformal_torch.labelsets.checks import checked_labels
 from conformal_torch.labelsets.explanation import Explanation, explain
 from conformal_torch.labelsets.members import Members, calibrated
 from conformal_torch.labelsets.search import MEMORY_LIMIT, Count, Effort, LabelProbabilities, Listing, Search
@@ -74,17 +74,20 @@ class LabelSets(Region):
     (tensor([[ True, False, False]]), tensor([[ True,  True, False]]))
     """
 
-    def __init__(self, search: Search, threshold: Tensor, label_names: list[str] | None) -> None:
+    def __init__(
+        self, search: Search, threshold: Tensor, label_names: list[str] | None, drop_missing: bool = False
+    ) -> None:
         self._search = search
         self.threshold = threshold
         self.label_names = label_names
+        self.drop_missing = drop_missing
 
     def __repr__(self) -> str:
         return f"LabelSets(rows={len(self)}, labels={self._search.n_labels})"
 
     def __getitem__(self, rows: int | slice | Array) -> "LabelSets":
         index = torch.arange(len(self))[rows.cpu() if isinstance(rows, Tensor) else rows].reshape(-1)
-        sets = LabelSets(self._search.select(index), self.threshold[index], self.label_names)
+        sets = LabelSets(self._search.select(index), self.threshold[index], self.label_names, self.drop_missing)
         sets.promise = self.promise
         if self._p_values is not None:
             sets._p_values = partial(_of_selected_rows, self._p_values, index)
@@ -92,8 +95,13 @@ class LabelSets(Region):
 
     def contains(self, target: Array) -> Tensor:
         """bool `[B]`: whether each row's set holds its 0/1 `target` `[B, c]`. Needs no search."""
-        target = checked_target(target, len(self), self._search.n_labels)
-        return self._here(self._search.score(target, torch.get_num_threads())) <= self.threshold
+        labels = checked_labels(target, len(self), self._search.n_labels, drop_missing=self.drop_missing)
+        return self._here(labels.mask(self._search.score(labels.on, torch.get_num_threads()))) <= self.threshold
+
+    def known(self, target: Array) -> Tensor:
+        """bool `[B]`: whether all of each row's labels are known."""
+        labels = checked_labels(target, len(self), self._search.n_labels, drop_missing=self.drop_missing)
+        return labels.mask(torch.ones_like(self.threshold, dtype=torch.bool), False)
 
     def count(self, limit: int = 1_000_000, *, workers: int | None = None, max_steps: int | None = None) -> Count:
         """Counts each row's members, up to `limit`, without storing them."""
