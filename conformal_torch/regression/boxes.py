@@ -27,9 +27,17 @@ def residual_sizes(target: Tensor, preds: Tensor, difficulty: Tensor) -> Tensor:
     return (target.double() - preds).abs() / difficulty
 
 
+def box_scores(target: Tensor, center: Tensor, difficulty: Tensor, marginals: Marginals, memory_budget: int) -> Tensor:
+    """Scores each of `B` rows by the highest level that any of its targets reaches."""
+    scores = center.new_empty(len(center))
+    for rows in box_chunks(len(center), center.shape[1], memory_budget, center.device):
+        scores[rows] = marginals.level(residual_sizes(target[rows], center[rows], difficulty[rows])).amax(dim=1)
+    return scores
+
+
 @dataclass(eq=False, repr=False)
 class Boxes(RegressionRegion):
-    """For each of `B` rows, a box around the prediction. `CopulaScore` makes them.
+    """For each of `B` rows, a box around the prediction. `CopulaScore` and `QuantileScore` make them.
 
     The guarantee is joint: all `m` targets lie in their intervals at once, with probability at least 1 − α.
 
@@ -45,18 +53,20 @@ class Boxes(RegressionRegion):
     _marginals: Marginals
 
     @property
-    def empty(self) -> Tensor:
-        """bool `[B]`. Only a negative threshold, which no calibration gives, makes a box empty."""
-        return self.threshold < 0
-
-    @property
     def half_widths(self) -> Tensor:
-        """float64 `[B, m]`: how far each interval reaches on either side of `center`; inf for the whole line."""
+        """float64 `[B, m]`: how far each interval reaches on either side of `center`, before any clipping."""
         return self._half_widths(self.threshold)
 
     def log_size(self) -> Tensor:
         """float64 `[B]`: the natural log of the volume."""
-        return sum_columns((2 * self.half_widths).log())
+        widths = 2 * self.half_widths
+        if self._limits:
+            lower, upper = self._box()
+            widths = widths.where(~self._is_cut()[:, None], (upper - lower).clamp(min=0))
+        return sum_columns(widths.log())
+
+    def _admits_nothing(self) -> Tensor:
+        return self.threshold < 0  # No calibration gives such a threshold.
 
     def _holds(self, candidates: Tensor) -> Tensor:
         n_rows, n_candidates, m = candidates.shape
@@ -69,7 +79,7 @@ class Boxes(RegressionRegion):
 
     def _reach(self) -> Tensor:
         reach = self._half_widths(self.threshold * _PAST_ROUNDING) * _PAST_ROUNDING
-        return reach.masked_fill_(self.empty[:, None], -math.inf)
+        return reach.masked_fill_(self._admits_nothing()[:, None], -math.inf)
 
     def _half_widths(self, threshold: Tensor) -> Tensor:
         half_widths = torch.empty_like(self.center)

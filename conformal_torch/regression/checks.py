@@ -24,6 +24,12 @@ class FittingRows:
     features: Tensor | None
     """`[n, d]`: the features, or None if the score needs none."""
 
+    def take(self, rows: Tensor) -> "FittingRows":
+        """Copies the rows that a mask or an index selects."""
+        return FittingRows(
+            self.preds[rows], self.residuals[rows], None if self.features is None else self.features[rows]
+        )
+
 
 def fitting_rows(
     preds: Array | None, target: Array, features: Array | None, *, needs_features: bool, drop_missing: bool
@@ -33,11 +39,11 @@ def fitting_rows(
         raise ValueError("a regression score learns from residuals: pass preds= to fit as well as target=")
     preds = checked_preds(preds)
     residuals = checked_target(target, preds, drop_missing=drop_missing).double() - preds
-    features = checked_features(features, preds) if needs_features else None
+    features = checked_features(features, preds).double() if needs_features else None
     kept = (~residuals.isnan().any(dim=1)).nonzero().flatten()
     if len(kept) < 2:
         raise ValueError(f"fit needs at least 2 rows with no missing target, but got {len(kept)}")
-    return FittingRows(preds[kept], residuals[kept], None if features is None else features[kept].double())
+    return FittingRows(preds, residuals, features).take(kept)
 
 
 def checked_preds(preds: Array, n_targets: int | None = None) -> Tensor:

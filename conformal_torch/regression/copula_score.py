@@ -1,31 +1,24 @@
 """The score whose regions are boxes: Messoudi, Destercke and Rousseau's SEC and NEC, with the guarantee kept."""
 
-import math
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from conformal_torch.core.inputs import Array, as_device, as_tensor, row_thresholds
-from conformal_torch.core.score import Score
 from conformal_torch.core.settings import positive_number, true_or_false, whole_number
 from conformal_torch.core.state import State
-from conformal_torch.regression.boxes import Boxes, box_chunks, residual_sizes
-from conformal_torch.regression.checks import (
-    FittingRows,
-    checked_features,
-    checked_preds,
-    checked_target,
-    fitting_rows,
-)
+from conformal_torch.regression.boxes import Boxes, box_chunks, box_scores
+from conformal_torch.regression.checks import FittingRows, checked_features, checked_preds
 from conformal_torch.regression.chunks import MEMORY_BUDGET
 from conformal_torch.regression.copula_difficulty import Difficulty
+from conformal_torch.regression.limits import Limit
 from conformal_torch.regression.marginals import Marginals
 from conformal_torch.regression.network import Training
-from conformal_torch.regression.spread import robust_scales
+from conformal_torch.regression.score import RegressionScore
 
 
-class CopulaScore(Score, kind="copula_score"):
+class CopulaScore(RegressionScore, kind="copula_score"):
     """Gives one interval for each target, such that all of them hold at once.
 
     `fit` learns the distribution of each target's absolute residuals. A candidate's score is the highest level that
@@ -38,7 +31,10 @@ class CopulaScore(Score, kind="copula_score"):
             residual's size from `features` and `preds`, so easy rows get smaller boxes.
         offset: β, which is added to the predicted size so that no interval shrinks to nothing, in the targets' units.
             The default is a tenth of the standard deviation of each target's residuals.
+        max_steps: The most optimiser steps of the network.
         seed: The seed of the network's training. The global random state is neither read nor changed.
+        lower_limit: The least that the targets can be: one number, or one for each. `bounds` are clipped to it.
+        upper_limit: The most that they can be.
         drop_missing: Leave out rows whose target has a NaN, in place of raising.
         memory_budget: Bytes of working memory for scores and membership, beyond inputs and results.
 
@@ -56,15 +52,18 @@ class CopulaScore(Score, kind="copula_score"):
         normalized: bool = False,
         *,
         offset: float | None = None,
+        max_steps: int = 1000,
         seed: int = 0,
+        lower_limit: Limit = None,
+        upper_limit: Limit = None,
         drop_missing: bool = False,
         memory_budget: int = MEMORY_BUDGET,
     ) -> None:
         self.normalized = self.needs_features = true_or_false(normalized, "normalized")
         self.offset = None if offset is None else positive_number(offset, "offset", zero=True)
+        self.max_steps = whole_number(max_steps, "max_steps", 0)
         self.seed = whole_number(seed, "seed", 0)
-        self.drop_missing = true_or_false(drop_missing, "drop_missing")
-        self.memory_budget = math.ceil(positive_number(memory_budget, "memory_budget"))
+        super().__init__(lower_limit, upper_limit, drop_missing, memory_budget)
         self._marginals: Marginals | None = None
         self._difficulty: Difficulty | None = None
 
@@ -73,18 +72,15 @@ class CopulaScore(Score, kind="copula_score"):
         return self._marginals is not None
 
     def _fit(self, *, target: Array, preds: Array | None, features: Array | None) -> None:
-        rows = fitting_rows(preds, target, features, needs_features=self.normalized, drop_missing=self.drop_missing)
-        difficulty = Difficulty.of(rows, self.offset, Training(seed=self.seed)) if self.normalized else None
+        rows = self._fitting_rows(preds, target, features, needs_features=self.normalized)
+        training = Training(max_steps=self.max_steps, seed=self.seed)
+        difficulty = Difficulty.of(rows, self.offset, training) if self.normalized else None
         self._marginals, self._difficulty = self._marginals_of(rows, difficulty), difficulty
 
     def score(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
         """float64 `[B]`: the highest of the targets' levels. It passes 1 well beyond the largest fitting residual."""
         preds, difficulty, marginals = self._checked(preds, features)
-        target = checked_target(target, preds, drop_missing=self.drop_missing)
-        scores = preds.new_empty(len(preds))
-        for rows in box_chunks(len(preds), preds.shape[1], self.memory_budget, preds.device):
-            scores[rows] = marginals.level(residual_sizes(target[rows], preds[rows], difficulty[rows])).amax(dim=1)
-        return scores
+        return box_scores(self._checked_target(target, preds), preds, difficulty, marginals, self.memory_budget)
 
     def region(self, preds: Array, threshold: float | Array, *, features: Array | None = None) -> Boxes:
         """Gives the boxes in which each target stays at or below the level `threshold` (one number, or `[B]`)."""
@@ -96,8 +92,7 @@ class CopulaScore(Score, kind="copula_score"):
             difficulty,
             marginals,
             _flat=preds.ndim == 1,
-            drop_missing=self.drop_missing,
-            _memory_budget=self.memory_budget,
+            **self._region_settings(),
         )
 
     def to(self, device: torch.device | str) -> Self:
@@ -107,7 +102,7 @@ class CopulaScore(Score, kind="copula_score"):
         return self
 
     def state(self) -> State:
-        return {"settings": self.settings, "marginals": self._marginals, "difficulty": self._difficulty}
+        return {"settings": self._stored_settings(), "marginals": self._marginals, "difficulty": self._difficulty}
 
     @classmethod
     def from_state(cls, state: State) -> Self:
@@ -135,7 +130,4 @@ class CopulaScore(Score, kind="copula_score"):
         return found
 
     def _marginals_of(self, rows: FittingRows, difficulty: Difficulty | None) -> Marginals:
-        sizes, scales = rows.residuals.abs(), robust_scales(rows)
-        # A target that is predicted without error has only its stand-in scale to give its interval a width.
-        smallest = scales.where(sizes.amax(dim=0) < scales / 2, 1e-9 * scales)
-        return Marginals.of(sizes / self._difficulties(difficulty, rows.preds, rows.features), smallest)
+        return Marginals.of_rows(rows, self._difficulties(difficulty, rows.preds, rows.features))

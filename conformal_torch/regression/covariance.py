@@ -38,6 +38,12 @@ class Covariance(Configured, LearnedState, ABC):
     shared: bool = False
     """Whether all rows get the same factor, which a region then keeps once."""
 
+    stores_rows: bool = False
+    """Whether its state holds the features or the residuals of single fitting rows."""
+
+    follows_errors: bool = False
+    """Whether labels move it. If so, it defines `followed`, `running_state` and `with_running_state`."""
+
     degrees_of_freedom: float = math.inf
     """The ν of the Student-t law whose scale matrix this is, or inf for a Gaussian. Only the density score reads it."""
 
@@ -65,6 +71,18 @@ class Covariance(Configured, LearnedState, ABC):
 
     def check(self, preds: Tensor, features: Tensor | None) -> None:
         """Raises `ValueError` for rows that `shapes` cannot take. Gets the whole batch, in the caller's dtype."""
+
+    def followed(self, residuals: Tensor) -> Self:
+        """Gives a copy that has also seen these float64 `[B, m]` residuals, in their order."""
+        return self
+
+    def running_state(self) -> Tensor:
+        """float64 `[k]` on the CPU: all that `followed` changes."""
+        return torch.empty(0, dtype=torch.float64, device="cpu")
+
+    def with_running_state(self, state: Tensor) -> Self:
+        """Gives a copy as it was when `running_state` gave `state`."""
+        return self
 
     def bytes_per_row(self, device: torch.device) -> int:
         """Estimates the working memory of `shapes` for each row, beyond a few copies of its inputs and its result."""

@@ -9,20 +9,21 @@ import torch
 from torch import Tensor
 
 from conformal_torch.core.inputs import Array, as_device, as_tensor, row_thresholds
-from conformal_torch.core.score import Score
-from conformal_torch.core.settings import positive_number, true_or_false
+from conformal_torch.core.settings import true_or_false
 from conformal_torch.core.state import State
-from conformal_torch.regression.checks import checked_features, checked_preds, checked_target, fitting_rows
+from conformal_torch.regression.checks import checked_features, checked_preds
 from conformal_torch.regression.chunks import MEMORY_BUDGET, row_chunks
 from conformal_torch.regression.covariance import Covariance, GlobalCovariance
 from conformal_torch.regression.ellipsoids import Ellipsoids, squared_distances
+from conformal_torch.regression.limits import Limit
 from conformal_torch.regression.radial import Radial
+from conformal_torch.regression.score import RegressionScore
 
 MOST_TARGETS = 4096
 """One covariance of that many targets takes 128 MiB."""
 
 
-class EllipsoidScore(Score, kind="ellipsoid_score"):
+class EllipsoidScore(RegressionScore, kind="ellipsoid_score"):
     """The Mahalanobis distance √(rᵀΣ⁻¹r) of the residual r = target − preds.
 
     `preds` and `target` are `[B, m]`, or `[B]` for one target. The regions hold the target with probability at least
@@ -34,6 +35,8 @@ class EllipsoidScore(Score, kind="ellipsoid_score"):
             and becomes `score.covariance`.
         density: Scores by the negative log density instead, which adds ½ log det Σ. That aims at the least mean volume,
             but covers hard rows less often, and may leave their regions empty.
+        lower_limit: The least that the targets can be: one number, or one for each. `bounds` are clipped to it.
+        upper_limit: The most that they can be.
         drop_missing: Leaves rows with a missing (NaN) target out of fitting and calibration, and scores them NaN.
         memory_budget: Bytes of working memory for a call, beyond its inputs and its result. It changes no result.
 
@@ -51,6 +54,8 @@ class EllipsoidScore(Score, kind="ellipsoid_score"):
         covariance: Covariance | None = None,
         density: bool = False,
         *,
+        lower_limit: Limit = None,
+        upper_limit: Limit = None,
         drop_missing: bool = False,
         memory_budget: int = MEMORY_BUDGET,
     ) -> None:
@@ -61,16 +66,21 @@ class EllipsoidScore(Score, kind="ellipsoid_score"):
             )
         self.covariance = GlobalCovariance() if covariance is None else covariance
         self.needs_features: bool = self.covariance.needs_features
+        self.follows_errors = self.covariance.follows_errors
         self.density = true_or_false(density, "density")
-        self.drop_missing = true_or_false(drop_missing, "drop_missing")
-        self.memory_budget = math.ceil(positive_number(memory_budget, "memory_budget"))
+        super().__init__(lower_limit, upper_limit, drop_missing, memory_budget)
 
     @property
     def is_fitted(self) -> bool:
         return self.covariance.is_fitted
 
+    @property
+    def stores_rows(self) -> bool:
+        """Whether a saved score holds the features or the residuals of single fitting rows."""
+        return self.covariance.stores_rows
+
     def _fit(self, *, target: Array, preds: Array | None, features: Array | None) -> None:
-        rows = fitting_rows(preds, target, features, needs_features=self.needs_features, drop_missing=self.drop_missing)
+        rows = self._fitting_rows(preds, target, features, needs_features=self.needs_features)
         _refuse_too_many_targets(rows.preds)
         covariance = copy(self.covariance)
         covariance.fit(rows, density=self.density, memory_budget=self.memory_budget)
@@ -78,7 +88,7 @@ class EllipsoidScore(Score, kind="ellipsoid_score"):
 
     def score(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
         preds, features = self._checked(preds, features)
-        target = checked_target(target, preds, drop_missing=self.drop_missing)
+        target = self._checked_target(target, preds)
         radial, scores = self._radial(preds), preds.new_empty(len(preds))
         for rows, center, factor in self._chunks(preds, features):
             squared = squared_distances(factor, center, target[rows, None])[:, 0]
@@ -86,6 +96,8 @@ class EllipsoidScore(Score, kind="ellipsoid_score"):
         return scores.masked_fill_(target.isnan().any(dim=1), math.nan) if self.drop_missing else scores
 
     def lowest(self, preds: Array, *, features: Array | None = None) -> Tensor:
+        if self._limits:
+            return super().lowest(preds, features=features)
         preds, features = self._checked(preds, features)
         radial, lowest = self._radial(preds), preds.new_zeros(len(preds))
         if self.density:
@@ -102,26 +114,35 @@ class EllipsoidScore(Score, kind="ellipsoid_score"):
         factors = preds.new_empty(min(len(preds), 1) if shared else len(preds), preds.shape[1], preds.shape[1])
         for rows, center, factor in self._chunks(preds, features):
             centers[rows], factors[slice(1) if shared else rows] = center, factor
-        return Ellipsoids(
-            centers,
-            thresholds,
-            factors,
-            self._radial(preds),
-            _flat=flat,
-            _memory_budget=self.memory_budget,
-            drop_missing=self.drop_missing,
-        )
+        return Ellipsoids(centers, thresholds, factors, self._radial(preds), _flat=flat, **self._region_settings())
+
+    def followed(self, preds: Array, target: Array) -> Self:
+        preds = checked_preds(preds, self.covariance.n_targets)
+        residuals = self._checked_target(target, preds) - preds
+        known = residuals[~residuals.isnan().any(dim=1)] if self.drop_missing else residuals
+        return self._with(self.covariance.followed(known))
+
+    def running_state(self) -> Tensor:
+        return self.covariance.running_state()
+
+    def with_running_state(self, state: Tensor) -> Self:
+        return self._with(self.covariance.with_running_state(state))
 
     def to(self, device: torch.device | str) -> Self:
         self.covariance = self.covariance.to(as_device(device))
         return self
 
     def state(self) -> State:
-        return self.settings
+        return self._stored_settings()
 
     @classmethod
     def from_state(cls, state: State) -> Self:
         return cls(**state)
+
+    def _with(self, covariance: Covariance) -> Self:
+        score = copy(self)
+        score.covariance = covariance
+        return score
 
     def _radial(self, preds: Tensor) -> Radial:
         return Radial(preds.shape[1], self.density, self.covariance.degrees_of_freedom)

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from conformal_torch.core.columns import AnswerOptions, Column
+from conformal_torch.core.inputs import Array
+from conformal_torch.core.projection import Ends, project
+from conformal_torch.core.region import Size
 from conformal_torch.regression import kernels
 from conformal_torch.regression.chunks import row_chunks
 from conformal_torch.regression.radial import Radial, log_determinant, log_unit_ball, sum_columns
@@ -55,15 +58,24 @@ class Ellipsoids(RegressionRegion):
         """float64 `[B]`: the Mahalanobis distance of the boundary; inf for the whole space, and 0 where `empty`."""
         return self._radial.radius(self.threshold, self._lowest())
 
-    @property
-    def empty(self) -> Tensor:
-        """bool `[B]`: whether even the centre scores above the threshold."""
-        return self._lowest() > self.threshold
-
     def log_size(self) -> Tensor:
-        """float64 `[B]`: the log volume; −inf where empty or a single point, +inf for the whole space."""
+        """float64 `[B]`: the log volume; −inf where empty or a single point, +inf for the whole space.
+
+        Where a limit cuts an ellipsoid, this is the volume of all of it, which `size` marks as a bound.
+        """
         m = self._radial.m
-        return m * self.radius.log() + self._of_factors(log_determinant) + log_unit_ball(m)
+        log_size = m * self.radius.log() + self._of_factors(log_determinant) + log_unit_ball(m)
+        return log_size.masked_fill(self.empty, -math.inf) if self._limits else log_size
+
+    def size(self) -> Size:
+        if not self._limits:
+            return super().size()
+        log_size = self.log_size()
+        exact = ~self._is_cut() | log_size.isneginf()
+        return Size(log_size, exact, torch.zeros_like(log_size).masked_fill(~exact, math.inf))
+
+    def project(self, weights: Array) -> Ends:
+        return project(self._box(), weights, self._projected)
 
     def axes(self) -> tuple[Tensor, Tensor]:
         """`(lengths, directions)`: half-axes `[B, m]`, longest first, and their unit vectors as `[B, m, m]` columns.
@@ -78,9 +90,26 @@ class Ellipsoids(RegressionRegion):
         shape = {"radius": Column.of(self.radius), "covariance": Column([[float]], self.covariance.tolist())}
         return super().columns(options) | shape
 
+    def _admits_nothing(self) -> Tensor:
+        return self._lowest() > self.threshold
+
+    def _projected(self, weights: Tensor) -> Ends:
+        """Gives wᵀ`center` ∓ `radius` · |Lᵀw| for weights `[B or 1, K, m]`."""
+        middle, deviation = self.center.new_empty(2, len(self), weights.shape[1])
+        for rows in row_chunks(len(self), 32 * weights[:1].numel() + 8 * self._radial.m**2, self._memory_budget):
+            some, factor = weights if len(weights) == 1 else weights[rows], self._shape_of(rows)
+            # This is Lᵀw, summed in one order, because a matrix product rounds differently from batch to batch.
+            along_axes = some[:, :, :1] * factor[:, None, 0]
+            for target in range(1, self._radial.m):
+                along_axes += some[:, :, target, None] * factor[:, None, target]
+            middle[rows] = sum_columns(some * self.center[rows, None])
+            deviation[rows] = sum_columns(along_axes.square()).sqrt()
+        reach = (self.radius[:, None] * (1 + _BOUNDS_MARGIN) * deviation).masked_fill(deviation == 0, 0.0)
+        return middle - reach, middle + reach
+
     def _reach(self) -> Tensor:
         deviations = self._of_factors(lambda factor: sum_columns(factor * factor).sqrt())
-        return (self.radius * (1 + _BOUNDS_MARGIN)).masked_fill(self.empty, -math.inf)[:, None] * deviations
+        return (self.radius * (1 + _BOUNDS_MARGIN)).masked_fill(self._admits_nothing(), -math.inf)[:, None] * deviations
 
     def _holds(self, candidates: Tensor) -> Tensor:
         rows, n_candidates, m = candidates.shape

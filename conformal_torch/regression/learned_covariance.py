@@ -24,8 +24,9 @@ class LearnedCovariance(Covariance, kind="learned_covariance"):
     """Predicts each row's covariance from its `features` and `preds`, for `EllipsoidScore`.
 
     The mean of three networks with two hidden layers corrects the global covariance. Each starts with no correction,
-    minimises a Student-t loss, which outliers cannot dominate, and stops when the 15% of the fitting rows that it holds
-    out no longer improve. So with few rows, or features that say nothing, the result stays near the global covariance.
+    minimises a Student-t loss, which outliers cannot dominate, and stops when the third of the fitting rows that it
+    holds out no longer improves. Each third is consecutive, so keep rows that have a time order in that order. With few
+    rows, or features that say nothing, the result stays near the global covariance.
     Coverage holds however badly it learns, if the fitting rows are not the calibration rows. Of more than 100,000
     fitting rows, the networks see a random 100,000.
 

@@ -6,7 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from conformal_torch.regression.checks import FittingRows
 from conformal_torch.regression.learned_state import LearnedState
+from conformal_torch.regression.spread import robust_scales
 
 _MOST_KNOTS = 2048
 
@@ -25,8 +27,18 @@ class Marginals(LearnedState, kind="marginals"):
     """`[k]`: the knots' levels, the same for all targets."""
 
     @classmethod
-    def of(cls, sizes: Tensor, smallest: Tensor) -> Self:
-        """Learns from `[n, m]` absolute residuals. `smallest` `[m]` keeps a target without error from a width of 0."""
+    def unchanged(cls, m: int) -> Self:
+        """Makes the map under which a size is its own level."""
+        ends = torch.tensor([0.0, 1.0], dtype=torch.float64, device="cpu")
+        return cls(ends.repeat(m, 1), ends)
+
+    @classmethod
+    def of_rows(cls, rows: FittingRows, difficulty: Tensor) -> Self:
+        """Learns from the absolute residuals of `rows`, divided by their `difficulty`."""
+        absolute, scales = rows.residuals.abs(), robust_scales(rows)
+        # A target that is predicted without error has only its stand-in scale to give its interval a width.
+        smallest = scales.where(absolute.amax(dim=0) < scales / 2, 1e-9 * scales)
+        sizes = absolute / difficulty
         n = len(sizes)
         ranks = _kept_ranks(n)
         levels = (torch.cat([ranks.new_zeros(1), ranks]).double() / (n + 1)).to(sizes.device)

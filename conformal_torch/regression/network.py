@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardtanh
 
+from conformal_torch.core.blocks import evenly_spaced, split_off_block
 from conformal_torch.core.settings import positive_number, whole_number
 from conformal_torch.core.state import State
 from conformal_torch.regression.learned_state import LearnedState
@@ -25,12 +26,12 @@ _ACTIVATION_STEP = 2.0**-20
 _LARGEST_ACTIVATION = 2.0**6
 _WEIGHT_BITS = 26
 
-_MEMBERS = 3  # Each holds out other rows. Their mean gives regions about 13% smaller than one alone.
+_MEMBERS = 3  # Each holds out another third of the rows. Their mean gives smaller regions than one alone.
 _WIDEST = 1024
 _BATCH_ROWS = 256
 _MOST_ROWS = 100_000
 _FEWEST_ROWS = 20
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.15, 2000
+_MOST_HELD_OUT = 2000
 _STEPS_BETWEEN_CHECKS, _PATIENCE = 20, 120
 _WEIGHT_DECAY = 0.1
 
@@ -108,20 +109,24 @@ def network_inputs(preds: Tensor, features: Tensor | None) -> Tensor:
 def train_network(inputs: Tensor, residuals: Tensor, outputs: int, loss: Loss, training: Training) -> Network:
     """Trains the mean of a few networks on float64 `inputs` `[n, d]` and `residuals` `[n, m]` on their device.
 
-    The outputs start at zero, and stay there unless training lowers `loss` on rows that are held out of it. Training
+    The outputs start at zero, and stay there unless training lowers `loss` on rows that are held out of it. Those
+    are consecutive: among rows in time order, a random one has neighbours that a network can learn by heart. Training
     is in float64, which neither autocast nor TF32 touches, and draws nothing from the global random state.
     """
     with torch.inference_mode(False), torch.enable_grad(), _one_thread():
         generator = torch.Generator().manual_seed(training.seed)
-        rows = _shuffled(len(inputs), generator)[:_MOST_ROWS].to(inputs.device)
+        rows = _shuffled(len(inputs), generator)[:_MOST_ROWS].sort().values.to(inputs.device)
         inputs, residuals = inputs[rows], residuals[rows]
         scaling = InputScaling.of(inputs)
         inputs, layers = scaling(inputs), _Layers([inputs.shape[1], training.hidden, training.hidden, outputs])
         members = []
-        for _ in range(_MEMBERS):
+        for block in range(_MEMBERS):
             parameters = layers.initial(generator).to(inputs.device)
             if len(inputs) >= _FEWEST_ROWS:
-                parameters = _train_member(layers, parameters, inputs, residuals, loss, training, generator)
+                kept, held_out = (part.to(inputs.device) for part in split_off_block(len(inputs), block, _MEMBERS))
+                held_out = evenly_spaced(held_out, _MOST_HELD_OUT)
+                examples = (inputs[kept], residuals[kept]), (inputs[held_out], residuals[held_out])
+                parameters = _train_member(layers, parameters, *examples, loss, training, generator)
             members.append(layers.split(parameters))
         return _mean_network(scaling, members)
 
@@ -166,22 +171,20 @@ class _Layers:
 def _train_member(
     layers: _Layers,
     parameters: Tensor,
-    inputs: Tensor,
-    residuals: Tensor,
+    kept: tuple[Tensor, Tensor],
+    held_out: tuple[Tensor, Tensor],
     loss: Loss,
     training: Training,
     generator: torch.Generator,
 ) -> Tensor:
     """Trains one network, and returns the running average of its parameters where the held-out loss was lowest."""
-    order = _shuffled(len(inputs), generator).to(inputs.device)
-    inputs, residuals = inputs[order], residuals[order]
-    held_out = min(math.ceil(_HELD_OUT_SHARE * len(inputs)), _MOST_HELD_OUT)
-    batch_rows = min(_BATCH_ROWS, len(inputs) - held_out)
+    inputs, residuals = kept
+    batch_rows = min(_BATCH_ROWS, len(inputs))
     optimiser, average = _AdamW(parameters, layers.n_weights, training.learning_rate), parameters.clone()
     best, best_loss, best_step = average, math.inf, 0
     for step in range(training.max_steps + 1):
         if step % _STEPS_BETWEEN_CHECKS == 0 or step == training.max_steps:
-            held_out_loss = float(loss(layers.forward(average, inputs[:held_out]), residuals[:held_out]))
+            held_out_loss = float(loss(layers.forward(average, held_out[0]), held_out[1]))
             if not math.isfinite(held_out_loss) or not average.isfinite().all():
                 raise ValueError(
                     f"the network's fit diverged by step {step}: look for extreme values in the fitting rows, or "
@@ -191,7 +194,7 @@ def _train_member(
                 best, best_loss, best_step = average, held_out_loss, step
             if step - best_step >= _PATIENCE or step == training.max_steps:
                 break
-        rows = torch.randint(held_out, len(inputs), (batch_rows,), generator=generator, device="cpu").to(inputs.device)
+        rows = torch.randint(len(inputs), (batch_rows,), generator=generator, device="cpu").to(inputs.device)
         tracked = parameters.detach().requires_grad_()
         outputs = layers.forward(tracked, inputs.index_select(0, rows))
         (gradient,) = torch.autograd.grad(loss(outputs, residuals.index_select(0, rows)), tracked)

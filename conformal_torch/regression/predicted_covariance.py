@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from conformal_torch.core.blocks import evenly_spaced
 from conformal_torch.core.inputs import refuse_rows
 from conformal_torch.core.settings import positive_number
+from conformal_torch.core.state import State
 from conformal_torch.regression.checks import FittingRows
 from conformal_torch.regression.covariance import Covariance, Shapes
+from conformal_torch.regression.ellipsoids import squared_distances
+from conformal_torch.regression.radial import log_determinant
 
 _MATRIX_FORMS = ("covariance", "scale_tril")
 _STD_OF: dict[str, Callable[[Tensor], Tensor]] = {
@@ -20,8 +25,11 @@ _STD_OF: dict[str, Callable[[Tensor], Tensor]] = {
 FORMS = (*_MATRIX_FORMS, *_STD_OF)
 
 _SMALLEST_PIVOT = 1e-7  # As a share of the target's variance: float32 cannot tell less from zero.
+_SMALLEST_EIGENVALUE = 1e-5  # Of the correlations. Float32, or six digits in a table, leave less of a zero.
 _TOLERANCE = 0.02  # On correlations: what a product in bfloat16 may be off by.
 _CHECKED_VALUES = 1 << 20
+_SHRINKAGES = (None, 0.0, 0.001, 0.01, 0.03, 0.1, 0.2, 0.4, 0.6, 0.8, 1.0)
+_FEWEST_ROWS, _MOST_ROWS = 50, 2000
 
 
 class PredictedCovariance(Covariance, kind="predicted_covariance"):
@@ -34,6 +42,9 @@ class PredictedCovariance(Covariance, kind="predicted_covariance"):
         form: What `features` holds. `"covariance"`: symmetric, positive semi-definite `[B, m, m]`. `"scale_tril"`: its
             lower Cholesky factor, as in `torch.distributions.MultivariateNormal`. Both may be flattened to
             `[B, m * m]`. `"std"`, `"variance"` or `"log_variance"`: `[B, m]`, for uncorrelated targets.
+        shrinkage: The share, from 0 to 1, by which each `"covariance"` is moved towards its diagonal. By default only
+            singular ones are, such as those of an ensemble with no more members than targets: by m / (m + rank).
+            An ensemble that is only a little larger gains from it too, and `fit` then chooses the share.
         degrees_of_freedom: ν, if the model predicts the scale of a Student-t law. Only `density=True` reads it.
 
     >>> import conformal_torch as ct
@@ -42,10 +53,18 @@ class PredictedCovariance(Covariance, kind="predicted_covariance"):
     tensor([5.], dtype=torch.float64)
     """
 
-    def __init__(self, form: str = "covariance", *, degrees_of_freedom: float = math.inf) -> None:
+    def __init__(
+        self, form: str = "covariance", *, shrinkage: float | None = None, degrees_of_freedom: float = math.inf
+    ) -> None:
         if form not in FORMS:
             raise ValueError(f"form must be one of {', '.join(FORMS)}, got {form!r}")
         self.form = form
+        self.shrinkage = None if shrinkage is None else positive_number(shrinkage, "shrinkage", zero=True)
+        if self.shrinkage and (self.shrinkage > 1 or form != "covariance"):
+            raise ValueError(
+                f'shrinkage must be from 0 to 1, and needs form="covariance", got {shrinkage!r} and {form!r}'
+            )
+        self._fitted_shrinkage: float | None = None
         self.degrees_of_freedom = positive_number(degrees_of_freedom, "degrees_of_freedom", infinite=True)
 
     @property
@@ -54,6 +73,11 @@ class PredictedCovariance(Covariance, kind="predicted_covariance"):
 
     def fit(self, rows: FittingRows, *, density: bool, memory_budget: int) -> None:
         self.check(rows.preds, rows.features)
+        self._fitted_shrinkage, (n, m) = None, rows.preds.shape
+        if self.form == "covariance" and self.shrinkage is None and n >= _FEWEST_ROWS:
+            most = min(_MOST_ROWS, max(_FEWEST_ROWS, _CHECKED_VALUES // m**2))
+            some = rows.take(evenly_spaced(torch.arange(n, device=rows.preds.device), most))
+            self._fitted_shrinkage = min(_SHRINKAGES, key=lambda shrinkage: _log_volume(some, shrinkage))
 
     def check(self, preds: Tensor, features: Tensor | None) -> None:
         assert features is not None
@@ -80,7 +104,19 @@ class PredictedCovariance(Covariance, kind="predicted_covariance"):
         if self.form == "scale_tril":
             # A column's sign does not change the covariance, and a network's raw diagonal may have either.
             return Shapes(matrices * _diagonal(matrices).sign()[:, None, :])
-        return Shapes(_semidefinite_cholesky(matrices))
+        shrinkage = self._fitted_shrinkage if self.shrinkage is None else self.shrinkage
+        return Shapes(_semidefinite_cholesky(_shrunk(matrices, shrinkage)))
+
+    def state(self) -> State:
+        return {**self.settings, "fitted_shrinkage": self._fitted_shrinkage}
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        settings = {"shrinkage": 0.0} | state  # Files without the key were calibrated with none.
+        fitted_shrinkage = settings.pop("fitted_shrinkage", None)
+        covariance = cls(**settings)
+        covariance._fitted_shrinkage = fitted_shrinkage
+        return covariance
 
     def _faults(self, values: Tensor) -> dict[str, Tensor]:
         """Names each thing that can be wrong with this form, and the rows (bool `[B]`) where it is."""
@@ -105,6 +141,37 @@ class PredictedCovariance(Covariance, kind="predicted_covariance"):
 
 def _diagonal(matrices: Tensor) -> Tensor:
     return matrices.diagonal(dim1=1, dim2=2)
+
+
+def _shrunk(matrices: Tensor, shrinkage: float | None) -> Tensor:
+    """Weakens the correlations. A singular matrix calls some errors impossible, and those would set the radius."""
+    if shrinkage is None:
+        rank, m = _rank(matrices)[:, None, None], matrices.shape[1]
+        shrunk = matrices * (rank / (rank + m)).masked_fill(rank == m, 1.0)
+    else:
+        shrunk = matrices * (1 - shrinkage)
+    _diagonal(shrunk).copy_(_diagonal(matrices))
+    return shrunk
+
+
+def _log_volume(rows: FittingRows, shrinkage: float | None) -> float:
+    """Gives, up to a constant, the mean log volume of the ellipsoids that cover nine in ten of `rows`."""
+    assert rows.features is not None
+    n, m = rows.residuals.shape
+    factor = _semidefinite_cholesky(_shrunk(rows.features.reshape(n, m, m), shrinkage))
+    squared = squared_distances(factor, torch.zeros_like(rows.residuals), rows.residuals[:, None])[:, 0]
+    return float(m / 2 * squared.sort().values[n * 9 // 10].log() + log_determinant(factor).mean())
+
+
+def _rank(matrices: Tensor) -> Tensor:
+    """Counts the eigenvalues of the correlations that are clearly positive, as float64 `[B]`, alike in any batch."""
+    # By Sylvester's law of inertia, each gives a positive pivot once that much of the diagonal is taken away.
+    rest = matrices.clone()
+    _diagonal(rest).mul_(1 - _SMALLEST_EIGENVALUE)
+    for j in range(matrices.shape[1] - 1):
+        column = rest[:, j + 1 :, j]
+        rest[:, j + 1 :, j + 1 :] -= column[:, :, None] * (column / rest[:, j, j, None])[:, None, :]
+    return (_diagonal(rest) > 0).sum(dim=1).double()
 
 
 def _semidefinite_cholesky(matrices: Tensor) -> Tensor:

@@ -1,16 +1,19 @@
 """What ellipsoids and boxes have in common."""
 
 import copy
+import math
 from abc import abstractmethod
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from conformal_torch.core.inputs import Array
+from conformal_torch.core.projection import Ends, project
 from conformal_torch.core.region import Region
 from conformal_torch.regression.checks import checked_target
+from conformal_torch.regression.limits import Limit, Limits
 
 
 @dataclass(eq=False, repr=False)
@@ -24,6 +27,7 @@ class RegressionRegion(Region):
     _: KW_ONLY
     _flat: bool  # The predictions were [B].
     _memory_budget: int
+    _limits: Limits = field(default_factory=Limits)
     drop_missing: bool
 
     def __repr__(self) -> str:
@@ -36,17 +40,67 @@ class RegressionRegion(Region):
         part.center, part.threshold, part._shape = self.center[index], self.threshold[index], self._shape_of(index)
         return part
 
+    @property
+    def empty(self) -> Tensor:
+        """bool `[B]`: whether even the centre scores above the threshold, or `bounds` lie wholly beyond a limit."""
+        return torch.gt(*self._box()).any(dim=1) if self._limits else self._admits_nothing()
+
     def contains(self, target: Array) -> Tensor:
-        """bool `[B]` for `target` `[B, m]`, or `[B, K]` for `[B, K, m]` candidates: exactly `score <= threshold`."""
+        """bool `[B]` for `target` `[B, m]`, or `[B, K]` for `[B, K, m]` candidates.
+
+        Within the limits, this is `score <= threshold` to the last bit.
+        """
         target = checked_target(target, self.center, drop_missing=self.drop_missing, candidates=True)
-        inside = self._holds(target if target.ndim == 3 else target[:, None])
+        candidates = target if target.ndim == 3 else target[:, None]
+        inside = self._holds(candidates)
+        if self._limits:
+            inside &= ~self._limits.outside(candidates).any(dim=2)
         return inside if target.ndim == 3 else inside[:, 0]
 
     def bounds(self) -> tuple[Tensor, Tensor]:
-        """`(lower, upper)`, shaped like `preds`: the smallest box around each region, or +inf and −inf if empty."""
+        """`(lower, upper)`, shaped like the targets: the box around each region, clipped to the limits.
+
+        An empty region has lower = +inf and upper = −inf.
+        """
+        lower, upper = self._box()
+        return (lower[:, 0], upper[:, 0]) if self._flat else (lower, upper)
+
+    def project(self, weights: Array) -> Ends:
+        """`(lower, upper)`: an interval for a weighted sum of the targets, such as their total or a difference.
+
+        Where a region holds the target, its intervals hold for all weights at once, so the weights may be chosen
+        afterwards. Weights `[m]` give `[B]`. For K sums, `[K, m]` or, with each row's own, `[B, K, m]` give `[B, K]`.
+        """
+        return project(self._box(), weights)
+
+    def clip(self, lower_limit: Limit = None, upper_limit: Limit = None) -> Self:
+        """Gives these regions with other limits, each one number or one for each target. None is no limit.
+
+        Coverage stays as it is if no true value passes them. Limits that are given to the score are checked for that.
+        """
+        clipped = copy.copy(self)
+        clipped._limits = Limits.of(lower_limit, upper_limit)
+        clipped._limits.ends(self.center)  # This checks their number now.
+        return clipped
+
+    def _box(self) -> tuple[Tensor, Tensor]:
         reach = self._reach()
         lower, upper = self.center - reach, self.center + reach
-        return (lower[:, 0], upper[:, 0]) if self._flat else (lower, upper)
+        if not self._limits:
+            return lower, upper
+        low, high = self._limits.ends(self.center)
+        lower, upper = lower.maximum(low), upper.minimum(high)
+        empty = (lower > upper).any(dim=1, keepdim=True)
+        return lower.masked_fill(empty, math.inf), upper.masked_fill(empty, -math.inf)
+
+    def _is_cut(self) -> Tensor:
+        """bool `[B]`: whether a limit takes something away from the region."""
+        (low, high), reach = self._limits.ends(self.center), self._reach()
+        return ((self.center - reach < low) | (self.center + reach > high)).any(dim=1)
+
+    @abstractmethod
+    def _admits_nothing(self) -> Tensor:
+        """bool `[B]`: whether even the centre scores above the threshold."""
 
     @abstractmethod
     def _holds(self, candidates: Tensor) -> Tensor:

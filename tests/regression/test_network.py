@@ -62,3 +62,17 @@ def test_training_stops_soon_when_there_is_nothing_to_learn():
     network = train_network(inputs, noise, 5, lambda *pair: losses.append(mse_loss(*pair)) or losses[-1], Training())
     assert len(losses) < 3 * 200  # Three members, each allowed 1,000 steps.
     assert network(inputs).abs().mean() < 0.1
+
+
+def test_rows_in_time_order_are_not_learned_by_heart():
+    # Inputs and residuals drift slowly and independently, so a row's neighbours in time give its residual away.
+    generator = torch.Generator().manual_seed(0)
+    inputs, residuals = (
+        torch.randn(40, 9, generator=generator, dtype=torch.float64).repeat_interleave(15, 0).split(8, 1)
+    )
+    order = torch.randperm(600, generator=generator)
+    in_order, shuffled = (
+        train_network(inputs[rows], residuals[rows], 1, mse_loss, Training(max_steps=120))
+        for rows in (slice(None), order)
+    )
+    assert in_order(inputs).square().mean() < 0.3 * shuffled(inputs).square().mean()

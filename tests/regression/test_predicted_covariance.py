@@ -5,7 +5,7 @@ import torch
 from torch.distributions import MultivariateNormal
 
 import conformal_torch as ct
-from tests.regression.noisy_rows import assert_rows_are_independent, noisy_rows, on, predicted
+from tests.regression.noisy_rows import assert_rows_are_independent, noisy_rows, on, part, predicted
 
 
 def gaussian_rows(n, form="covariance", m=3, seed=0):
@@ -63,6 +63,59 @@ def test_singular_covariances_on_any_scale_give_finite_regions_of_the_right_widt
     )
 
 
+def ensemble_rows(members, m, correlation, n=2000):
+    """The mean and the float32 covariance of an ensemble whose members and truth share one law."""
+    generator = torch.Generator().manual_seed(0)
+    own, shared = (
+        torch.randn(n, members + 1, m, generator=generator),
+        torch.randn(n, members + 1, 1, generator=generator),
+    )
+    draws = (1 - correlation) ** 0.5 * own + correlation**0.5 * shared
+    preds = draws[:, 1:].mean(dim=1)
+    centred = draws[:, 1:] - preds[:, None]
+    return {"preds": preds, "target": draws[:, 0], "features": centred.mT @ centred / (members - 1)}
+
+
+@pytest.mark.parametrize(("members", "m"), [(2, 2), (3, 8), (5, 5), (5, 12)])
+@pytest.mark.parametrize("correlation", [0.0, 0.9])
+def test_a_small_ensemble_is_about_as_wide_as_its_diagonal(members, m, correlation):
+    rows = ensemble_rows(members, m, correlation)
+    diagonal = rows | {"features": rows["features"].diagonal(dim1=1, dim2=2)}
+    full, plain = (
+        predicted(ct.ConformalPredictor(ct.EllipsoidScore(ct.PredictedCovariance(form))).calibrate(**given), given)
+        for form, given in (("covariance", rows), ("variance", diagonal))
+    )
+    assert full.radius[0] < 1.3 * plain.radius[0]
+    torch.testing.assert_close(full.covariance.diagonal(dim1=1, dim2=2), diagonal["features"].double())
+    assert_rows_are_independent(ct.EllipsoidScore(ct.PredictedCovariance()), part(rows, slice(40)))
+
+
+def test_a_fit_shrinks_a_nearly_singular_ensemble_and_leaves_true_covariances_alone(tmp_path):
+    rows = ensemble_rows(members=6, m=5, correlation=0.0, n=1000)
+    fit, calibration = part(rows, slice(500)), part(rows, slice(500, None))
+    unfitted, diagonal, fitted = (ct.EllipsoidScore(ct.PredictedCovariance(shrinkage=each)) for each in (None, 1, None))
+    ct.ConformalPredictor(fitted.fit(**fit)).calibrate(**calibration).save(tmp_path / "file")
+    unfitted, diagonal = (ct.ConformalPredictor(each).calibrate(**calibration) for each in (unfitted, diagonal))
+    assert ct.load(tmp_path / "file").score.score(**fit).equal(fitted.score(**fit))
+    assert ct.load(tmp_path / "file").threshold() < 1.1 * diagonal.threshold() < 0.3 * unfitted.threshold()
+
+    true = torch.tensor([[1, 0.9999], [0.9999, 1]], dtype=torch.float64).expand(500, 2, 2)
+    errors = fit["preds"][:, :2].double() @ torch.linalg.cholesky(true[0]).T
+    fitted.fit(preds=torch.zeros(500, 2), target=errors, features=true)
+    torch.testing.assert_close(fitted.region(torch.zeros(500, 2), 1.0, features=true).covariance, true)
+
+
+@pytest.mark.parametrize(("shrinkage", "kept"), [(None, 1 / 3), (0.25, 0.75), (1, 0.0)])
+def test_shrinkage_weakens_the_correlations(shrinkage, kept):
+    score = ct.EllipsoidScore(ct.PredictedCovariance(shrinkage=shrinkage))
+    found = score.region([[0.0, 0.0]], 1.0, features=[[[1.0, 2.0], [2.0, 4.0]]]).covariance
+    assert found.flatten().tolist() == pytest.approx([1, 2 * kept, 2 * kept, 4])
+
+
+def test_a_calibration_that_was_stored_before_shrinkage_has_none():
+    assert ct.PredictedCovariance.from_state({"form": "covariance", "degrees_of_freedom": math.inf}).shrinkage == 0
+
+
 @pytest.mark.parametrize(
     ("form", "features", "message"),
     [
@@ -86,6 +139,8 @@ def test_bad_covariances_are_named(form, features, message):
 def test_misuse_is_named():
     with pytest.raises(ValueError, match="form must be one of"):
         ct.PredictedCovariance("precision")
+    with pytest.raises(ValueError, match="shrinkage must be from 0 to 1"):
+        ct.PredictedCovariance(shrinkage=2)
     with pytest.raises(ValueError, match="degrees_of_freedom"):
         ct.PredictedCovariance(degrees_of_freedom=0)
     with pytest.raises(ValueError, match="must be the predicted covariance"):
