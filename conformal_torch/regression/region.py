@@ -38,7 +38,7 @@ class RegressionRegion(Region):
         index = torch.arange(len(self), device=self.center.device)[rows].reshape(-1)
         part = copy.copy(self)
         part.center, part.threshold, part._shape = self.center[index], self.threshold[index], self._shape_of(index)
-        return part
+        return self._as_part(part, index)
 
     @property
     def empty(self) -> Tensor:
