@@ -42,6 +42,9 @@ class Pass:
     def score(self, target: np.ndarray, /) -> tuple[_Costs, np.ndarray]:
         """Returns each target's score in the catalogue, or inf."""
 
+    def lowest(self) -> tuple[_Costs, np.ndarray]:
+        """Returns the score of each row's best entry, or inf."""
+
     def members(
         self, thresholds: np.ndarray, limit: int, /
     ) -> tuple[_Costs, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

@@ -1,5 +1,6 @@
 """The score that gives the smallest label sets: minus the log of a fitted probability of the whole combination."""
 
+import copy
 from collections.abc import Sequence
 from typing import Self
 
@@ -8,14 +9,16 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from conformal_torch.core.inputs import Array, as_tensor
-from conformal_torch.core.settings import whole_number
+from conformal_torch.core.settings import true_or_false, whole_number
 from conformal_torch.core.state import State
 from conformal_torch.labelsets.checks import LabelLists, checked_inputs, checked_names, checked_outputs, label_lists
+from conformal_torch.labelsets.learned.adaptive import AdaptiveSearch
 from conformal_torch.labelsets.learned.combinations import Combinations
 from conformal_torch.labelsets.learned.fitting import fit_model
 from conformal_torch.labelsets.learned.model import JointModel
 from conformal_torch.labelsets.learned.search import LearnedSearch
 from conformal_torch.labelsets.score import LabelScore
+from conformal_torch.labelsets.search import Search
 
 MAX_LABELS = 1_000_000
 MAX_LABELS_IN_A_ROW = 1_000
@@ -37,6 +40,8 @@ class LearnedInteractionScore(LabelScore, kind="learned_interaction_score"):
         inputs: `"logits"` or `"probabilities"`; never guessed.
         label_names: a name for each column.
         seed: for the combinations that `fit` samples. The global random state is neither read nor changed.
+        adaptive: whether to cover easy and hard rows about equally often. Easy rows then get smaller sets and hard
+            rows larger ones, no set is empty, and scores are no longer log probabilities.
 
     >>> import torch
     >>> labels = torch.tensor([[1, 1, 0], [0, 0, 1]]).repeat(200, 1)
@@ -49,11 +54,25 @@ class LearnedInteractionScore(LabelScore, kind="learned_interaction_score"):
 
     takes_train_target = True
 
-    def __init__(self, inputs: str = "logits", label_names: Sequence[str] | None = None, seed: int = 0) -> None:
+    def __init__(
+        self, inputs: str = "logits", label_names: Sequence[str] | None = None, seed: int = 0, adaptive: bool = False
+    ) -> None:
         self.inputs = checked_inputs(inputs)
         self.label_names = checked_names(label_names)
         self.seed = whole_number(seed, "seed", 0, None)
+        self._adaptive = true_or_false(adaptive, "adaptive")
         self._model: JointModel | None = None
+
+    @property
+    def adaptive(self) -> bool:
+        """Whether the score is adaptive. A change would void a calibration, so `with_adaptive` makes a new score."""
+        return self._adaptive
+
+    def with_adaptive(self, adaptive: bool = True) -> Self:
+        """Returns a score with the same fit and this setting of `adaptive`. It needs a calibration of its own."""
+        twin = copy.copy(self)
+        twin._adaptive = true_or_false(adaptive, "adaptive")
+        return twin
 
     @property
     def n_labels(self) -> int | None:
@@ -78,17 +97,24 @@ class LearnedInteractionScore(LabelScore, kind="learned_interaction_score"):
         with threadpool_limits(1, user_api="blas"):
             self._model = fit_model(outputs, truth, train, self.inputs == "probabilities", self.seed)
 
-    def _search(self, outputs: Tensor) -> LearnedSearch:
+    def _search(self, outputs: Tensor) -> Search:
         assert self._model is not None
-        return LearnedSearch(self._model, outputs.numpy())
+        search = LearnedSearch(self._model, outputs.numpy())
+        return AdaptiveSearch.of(search) if self._adaptive else search
 
     def state(self) -> State:
         names = checked_names(self.label_names, self.n_labels)
-        return {"inputs": self.inputs, "label_names": names, "seed": self.seed, "model": self._model}
+        return {
+            "inputs": self.inputs,
+            "label_names": names,
+            "seed": self.seed,
+            "model": self._model,
+            "adaptive": self._adaptive,
+        }
 
     @classmethod
     def from_state(cls, state: State) -> Self:
-        score = cls(state["inputs"], state["label_names"], state["seed"])
+        score = cls(state["inputs"], state["label_names"], state["seed"], state.get("adaptive", False))
         score._model = state["model"]
         return score
 

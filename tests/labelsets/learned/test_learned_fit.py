@@ -194,8 +194,8 @@ def test_damaged_arrays_are_refused_when_loaded():
 
 
 @pytest.mark.parametrize(("name", "learned_gain"), [("arxiv", 6.0), ("asrs", 9.0)])
-def test_real_sets_are_smaller_than_the_papers(real_data, name, learned_gain):
-    data = np.load(real_data / "logits" / f"{name}.npz")
+def test_real_sets_are_smaller_than_the_papers(real_scores, name, learned_gain):
+    data, learned = real_scores(name)
     train = data["train_labels"]
 
     def size(score):
@@ -206,8 +206,5 @@ def test_real_sets_are_smaller_than_the_papers(real_data, name, learned_gain):
         return sets.count().value.double().mean()
 
     paper = size(ct.InteractionScore(2.0, 1.0).fit(target=train))
-    learned = ct.LearnedInteractionScore().fit(
-        preds=data["tune_logits"], target=data["tune_labels"], train_target=train
-    )
     assert paper / size(ct.InteractionScore().fit(target=train)) >= 2.8
     assert paper / size(learned) >= learned_gain

@@ -14,8 +14,8 @@ ROWS = 19  # More than the rows that the C++ code takes side by side.
 
 
 class Case:
-    def __init__(self, n_labels, rows, train_rows):
-        self.score = fitted(n_labels, rows, train_rows)
+    def __init__(self, n_labels, rows, train_rows, adaptive=False):
+        self.score = fitted(n_labels, rows, train_rows, adaptive=adaptive)
         self.logits = topic_rows(ROWS, n_labels, 2)[0]
         self.logits[:4] = torch.tensor([[0.0], [math.inf], [-math.inf], [3.0]])
         self.combinations, self.scores = every_combination(n_labels), every_score(self.score, self.logits)
@@ -37,7 +37,11 @@ class Case:
         return self.scores[row, places]
 
 
-@pytest.fixture(scope="module", params=[(1, 50, 50), (3, 200, 200), (9, 300, 300), (10, 3, 40), (7, 0, 0)], ids=str)
+PLAIN = [(1, 50, 50), (3, 200, 200), (9, 300, 300), (10, 3, 40), (7, 0, 0)]
+ADAPTIVE = [(7, 100, 20, True), (4, 0, 0, True)]
+
+
+@pytest.fixture(scope="module", params=PLAIN + ADAPTIVE, ids=str)
 def case(request):
     return Case(*request.param)
 

@@ -132,6 +132,7 @@ Result<float> summaries(const Scorer& scorer, Outputs outputs) {
 struct SearchedBlock : Block {
   explicit SearchedBlock(const Model& model) : Block(model), hits(model.catalogue) {}
   Hits hits;
+  Integers lowest{};
 };
 
 // One pass over a batch. Each answer begins with the costs that the pairwise search needs.
@@ -169,6 +170,16 @@ struct Pass {
       }
       const int64_t entry = model.catalogue.find(labels);
       scores.data()[row] = entry < 0 ? kNever : in_nats(block.entry_score(entry, lane));
+    });
+    return nb::make_tuple(costs, scores);
+  }
+
+  nb::tuple lowest() const {
+    const auto scores = new_result<double>({rows()});
+    const bool any = model.catalogue.entries.size() > 0;
+    const nb::tuple costs = run({}, [&](SearchedBlock& block, int lane, int64_t row) {
+      if (any && lane == 0) block.lowest = block.lowest_entry_costs();
+      scores.data()[row] = any ? in_nats(block.normaliser(lane) + block.lowest[lane]) : kNever;
     });
     return nb::make_tuple(costs, scores);
   }
@@ -257,6 +268,7 @@ NB_MODULE(_catalogue, module) {
              int workers) { new (self) Pass{scorer.model, outputs, empty_cost, units_per_step, workers}; },
           nb::keep_alive<1, 2>())
       .def("score", &Pass::score)
+      .def("lowest", &Pass::lowest)
       .def("members", &Pass::members)
       .def("minima", &Pass::minima);
 }

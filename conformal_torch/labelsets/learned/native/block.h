@@ -31,6 +31,15 @@ class Block {
   int64_t entry_score(int64_t entry, int lane) const { return normalisers_[lane] + entry_costs_[entry][lane]; }
   const Integers& entry_costs(int64_t entry) const { return entry_costs_[entry]; }
 
+  // The cost of each row's best entry. There has to be one.
+  LANE_KERNEL Integers lowest_entry_costs() const {
+    Integers lowest = entry_costs_.front();
+    for (const Integers& costs : entry_costs_) {
+      FOR_LANES(lane) lowest[lane] = std::min(lowest[lane], costs[lane]);
+    }
+    return lowest;
+  }
+
   // What the pairwise search makes of an entry.
   int64_t base_score(int64_t entry, int lane) const {
     int64_t score = normalisers_[lane] + model_.catalogue.base_costs[entry];
