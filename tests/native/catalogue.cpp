@@ -75,7 +75,8 @@ struct RandomModel {
   Model model;
 };
 
-void check_row(const Model& model, const Block& block, Hits& hits, int lane, double threshold) {
+void check_row(const Model& model, const Block& block, Hits& hits, Hits& few, int64_t limit, int lane,
+               double threshold) {
   const int labels = static_cast<int>(model.n_labels());
   std::map<Combination, double> members;
   std::multimap<double, Combination> base;
@@ -100,13 +101,13 @@ void check_row(const Model& model, const Block& block, Hits& hits, int lane, dou
   hits.minima(lane, -1, on, off);
   EXPECT(on == expected_on && off == expected_off);
 
-  const int64_t limit = below(2) ? below(6) : 1000;
+  EXPECT(few.added(lane) == hits.added(lane));
   Members best_of_base;
   for (const auto& [score, combination] : base) {
     if (std::ssize(best_of_base.scores) < limit) best_of_base.add(combination, score);
   }
   const Lists lists{best_of_base.starts, best_of_base.labels};
-  const Members merged = merge(model.catalogue, hits.best(lane, limit), lists, best_of_base.scores, limit);
+  const Members merged = merge(model.catalogue, few.best(lane), lists, best_of_base.scores, limit);
   std::vector<double> expected;
   for (const auto& member : members) expected.push_back(member.second);
   std::ranges::sort(expected);
@@ -146,8 +147,10 @@ int main() {
       const double tie = entries ? in_nats(block.entry_score(below(entries), lane)) : 3.0;
       thresholds.push_back(std::array{tie, tie, std::nextafter(tie, -kNever), kNever, -kNever}[below(5)]);
     }
-    Hits hits(random.model.catalogue);
-    hits.find(block, thresholds);
-    for (int lane = 0; lane < rows; ++lane) check_row(random.model, block, hits, lane, thresholds[lane]);
+    const int64_t limit = below(2) ? below(6) : 1000;
+    Hits hits(random.model.catalogue), few(random.model.catalogue);
+    hits.find(block, thresholds, 1000);
+    few.find(block, thresholds, limit);
+    for (int lane = 0; lane < rows; ++lane) check_row(random.model, block, hits, few, limit, lane, thresholds[lane]);
   }
 }

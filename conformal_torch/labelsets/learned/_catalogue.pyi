@@ -36,7 +36,7 @@ class Scorer:
         """Returns one row's best members from both searches, as starts, labels and scores."""
 
 class Pass:
-    """A pass over the catalogue. Each answer begins with the gains and floors that the pairwise search needs."""
+    """A pass over the catalogue. Each answer begins with the gains and least scores that the pairwise search needs."""
 
     def __init__(self, scorer: Scorer, outputs: np.ndarray, empty_cost: int, units: int, workers: int, /) -> None: ...
     def score(self, target: np.ndarray, /) -> tuple[_Costs, np.ndarray]:

@@ -61,9 +61,9 @@ class JointModel(Storable, kind="joint_model"):
         """Prepares the search among the combinations seen in training."""
         return _catalogue.Pass(self.rows, outputs, self.empty_cost, _UNITS_PER_STEP, workers)
 
-    def base(self, gains: np.ndarray, floors: np.ndarray) -> PairwiseSearch:
+    def base(self, gains: np.ndarray, least_scores: np.ndarray) -> PairwiseSearch:
         """Prepares the search of the base score, from the costs that a pass over the catalogue returned."""
-        return PairwiseSearch.of_costs(torch.from_numpy(gains), torch.from_numpy(floors), self._interactions)
+        return PairwiseSearch.of_costs(torch.from_numpy(gains), torch.from_numpy(least_scores), self._interactions)
 
     def state(self) -> State:
         return {

@@ -144,26 +144,26 @@ struct Pass {
 
   size_t rows() const { return outputs.shape(0); }
 
-  // Calls `visit(block, lane, row)` for each row, after finding its hits if there are thresholds. Returns the costs.
+  // Calls `visit(block, lane, row)` for each row, after finding `limit` hits if there are thresholds.
   template <class Visit>
-  nb::tuple run(std::span<const double> thresholds, const Visit& visit) const {
+  nb::tuple run(std::span<const double> thresholds, int64_t limit, const Visit& visit) const {
     const size_t c = outputs.shape(1);
-    const auto gains = new_result<int64_t>({rows(), c}), floors = new_result<int64_t>({rows()});
+    const auto gains = new_result<int64_t>({rows(), c}), least_scores = new_result<int64_t>({rows()});
     for_blocks<SearchedBlock>(model, outputs, workers, [&](SearchedBlock& block, int64_t first, int count) {
-      if (!thresholds.empty()) block.hits.find(block, thresholds.subspan(first, count));
+      if (!thresholds.empty()) block.hits.find(block, thresholds.subspan(first, count), limit);
       for (int lane = 0; lane < count; ++lane) {
         const int64_t row = first + lane;
-        floors.data()[row] = write_gains(block, lane, empty_cost, units_per_step, view(gains).subspan(row * c, c));
+        least_scores.data()[row] = write_gains(block, lane, empty_cost, units_per_step, view(gains).subspan(row * c, c));
         visit(block, lane, row);
       }
     });
-    return nb::make_tuple(gains, floors);
+    return nb::make_tuple(gains, least_scores);
   }
 
   nb::tuple score(In<bool, 2> target) const {
     require(target.shape(0) == rows() && target.shape(1) == outputs.shape(1));
     const auto scores = new_result<double>({rows()});
-    const nb::tuple costs = run({}, [&](const Block& block, int lane, int64_t row) {
+    const nb::tuple costs = run({}, 0, [&](const Block& block, int lane, int64_t row) {
       std::vector<int32_t> labels;
       for (int32_t label = 0; label < model.n_labels(); ++label) {
         if (target(row, label)) labels.push_back(label);
@@ -177,7 +177,7 @@ struct Pass {
   nb::tuple lowest() const {
     const auto scores = new_result<double>({rows()});
     const bool any = model.catalogue.entries.size() > 0;
-    const nb::tuple costs = run({}, [&](SearchedBlock& block, int lane, int64_t row) {
+    const nb::tuple costs = run({}, 0, [&](SearchedBlock& block, int lane, int64_t row) {
       if (any && lane == 0) block.lowest = block.lowest_entry_costs();
       scores.data()[row] = any ? in_nats(block.normaliser(lane) + block.lowest[lane]) : kNever;
     });
@@ -188,8 +188,8 @@ struct Pass {
     require(limit >= 0 && thresholds.size() == rows());
     std::vector<int64_t> added(rows()), starts(rows() + 1);
     std::vector<std::vector<Hit>> of_block((rows() + kLanes - 1) / kLanes);
-    const nb::tuple costs = run(view(thresholds), [&](SearchedBlock& block, int lane, int64_t row) {
-      const std::span<const Hit> best = block.hits.best(lane, limit);
+    const nb::tuple costs = run(view(thresholds), limit, [&](SearchedBlock& block, int lane, int64_t row) {
+      const std::span<const Hit> best = block.hits.best(lane);
       of_block[row / kLanes].insert(of_block[row / kLanes].end(), best.begin(), best.end());
       added[row] = block.hits.added(lane);
       starts[row + 1] = std::ssize(best);
@@ -199,7 +199,7 @@ struct Pass {
     std::vector<double> scores;
     entries.reserve(starts.back()), scores.reserve(starts.back());
     for (std::vector<Hit>& hits : of_block) {
-      for (const Hit& hit : std::exchange(hits, {})) entries.push_back(hit.entry), scores.push_back(hit.score);
+      for (const Hit& hit : std::exchange(hits, {})) entries.push_back(hit.entry), scores.push_back(hit.score());
     }
     return nb::make_tuple(costs, to_numpy(std::move(added)), to_numpy(std::move(starts)), to_numpy(std::move(entries)),
                           to_numpy(std::move(scores)));
@@ -209,7 +209,7 @@ struct Pass {
     require(thresholds.size() == rows() && required.size() == rows());
     const size_t c = outputs.shape(1);
     const auto on = new_result<double>({rows(), c}), off = new_result<double>({rows(), c});
-    const nb::tuple costs = run(view(thresholds), [&](SearchedBlock& block, int lane, int64_t row) {
+    const nb::tuple costs = run(view(thresholds), INT64_MAX, [&](SearchedBlock& block, int lane, int64_t row) {
       block.hits.minima(lane, required(row), view(on).subspan(row * c, c), view(off).subspan(row * c, c));
     });
     return nb::make_tuple(costs, on, off);
@@ -226,7 +226,7 @@ nb::tuple merge_row(const Scorer& scorer, In<int32_t, 1> entries, In<double, 1> 
   std::vector<Hit> hits(entries.size());
   for (size_t hit = 0; hit < hits.size(); ++hit) {
     require(0 <= entries(hit) && entries(hit) < catalogue.entries.size());
-    hits[hit] = {scores(hit), entries(hit)};
+    hits[hit] = {std::llround(scores(hit) * kStepsPerNat), entries(hit)};
   }
   Members members = merge(catalogue, hits, base, view(base_scores), limit);
   return nb::make_tuple(to_numpy(std::move(members.starts)), to_numpy(std::move(members.labels)),

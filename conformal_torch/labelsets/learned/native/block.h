@@ -16,6 +16,7 @@ class Block {
   explicit Block(const Model& model)
       : model_(model),
         features_(model),
+        log_odds_(model.n_labels()),
         costs_(model.n_labels() * (1 + kSizeClasses)),
         entry_costs_(model.catalogue.entries.size()) {}
 
@@ -40,11 +41,16 @@ class Block {
     return lowest;
   }
 
-  // What the pairwise search makes of an entry.
-  int64_t base_score(int64_t entry, int lane) const {
-    int64_t score = normalisers_[lane] + model_.catalogue.base_costs[entry];
-    for (const int32_t label : model_.catalogue.entries[entry]) score += costs_[label][lane];
-    return score;
+  // What the pairwise search makes of an entry, without the normaliser.
+  Longs base_costs(int64_t entry) const {
+    Integers sums{};
+    for (const int32_t label : model_.catalogue.entries[entry]) {
+      FOR_LANES(lane) sums[lane] += costs_[label][lane];
+    }
+    const int64_t fixed = model_.catalogue.base_costs[entry];
+    Longs costs;
+    FOR_LANES(lane) costs[lane] = fixed + sums[lane];
+    return costs;
   }
 
   // The first is the normaliser of independent labels, which the model corrects by a weighted sum of them all.
@@ -71,6 +77,8 @@ class Block {
   float catalogue_gap(int lane) const { return quick_log(catalogue_share_[lane] + 1e-26f); }
 
   LANE_KERNEL void evaluate() {
+    weigh_features();
+    add_stack();
     cost_labels();
     cost_entries();
     const float lowest = model_.normaliser[kSummaries], highest = model_.normaliser[kSummaries + 1];
@@ -84,19 +92,51 @@ class Block {
     }
   }
 
+  void weigh_features() {
+    Features::OfLabel features;
+    for (int64_t label = 0; label < model_.n_labels(); ++label) {
+      features_.of(label, features);
+      const float offset = model_.label_weights[2 * label], slope = model_.label_weights[2 * label + 1];
+      Floats log_odds;
+      FOR_LANES(lane) log_odds[lane] = offset + slope * features[kLogit][lane];
+      add<kFeatures>(model_.weights.data(), features, log_odds);
+      log_odds_[label] = log_odds;
+    }
+  }
+
+  // Four labels at a time, because each addition to one sum has to wait for the one before.
+  void add_stack() {
+    const Labels stacked = model_.stacked;
+    const size_t n = stacked.size();
+    for (size_t first = 0; first < n; first += 4) {
+      std::array<const float*, 4> weights;
+      std::array<Floats*, 4> targets;
+      for (size_t k = 0; k < 4; ++k) {
+        const size_t place = std::min(first + k, n - 1);
+        weights[k] = &model_.stack_weights[place * n], targets[k] = &log_odds_[stacked[place]];
+      }
+      Floats a = *targets[0], b = *targets[1], c = *targets[2], d = *targets[3];
+      for (size_t other = 0; other < n; ++other) {
+        const Floats& logits = features_.logits(stacked[other]);
+        FOR_LANES(lane) {
+          a[lane] += weights[0][other] * logits[lane];
+          b[lane] += weights[1][other] * logits[lane];
+          c[lane] += weights[2][other] * logits[lane];
+          d[lane] += weights[3][other] * logits[lane];
+        }
+      }
+      *targets[0] = a, *targets[1] = b, *targets[2] = c, *targets[3] = d;
+    }
+  }
+
   void cost_labels() {
     const int64_t c = model_.n_labels();
     Floats independent{}, expected{}, concentration{}, top;
     top.fill(-kMaxLabelCost);
     Features::OfLabel features;
-    size_t place = 0;
     for (int64_t label = 0; label < c; ++label) {
-      features_.of(label, features);
-      const float offset = model_.label_weights[2 * label], slope = model_.label_weights[2 * label + 1];
-      Floats log_odds;
-      FOR_LANES(lane) log_odds[lane] = offset + slope * features[kLogit][lane];
-      add(model_.weights, features, log_odds);
-      if (place < model_.stacked.size() && model_.stacked[place] == label) add_stack(place++, log_odds);
+      features_.leading(label, features);
+      const Floats log_odds = log_odds_[label];
       FOR_LANES(lane) {
         const float bounded = within(log_odds[lane], kMaxLabelCost), probability = sigmoid(bounded);
         independent[lane] += softplus(bounded);
@@ -107,7 +147,7 @@ class Block {
       }
       for (int size_class = 0; size_class < kSizeClasses; ++size_class) {
         Floats in_class = log_odds;
-        add(model_.class_weights.subspan(size_class * kClassFeatures, kClassFeatures), features, in_class);
+        add<kClassFeatures>(&model_.class_weights[size_class * kClassFeatures], features, in_class);
         Integers& costs = costs_[(1 + size_class) * c + label];
         FOR_LANES(lane) costs[lane] = cost_of(in_class[lane]);
       }
@@ -115,18 +155,10 @@ class Block {
     independent_ = independent, expected_ = expected, concentration_ = concentration, top_ = top;
   }
 
-  static void add(std::span<const float> weights, const Features::OfLabel& features, Floats& sums) {
-    for (size_t feature = 0; feature < weights.size(); ++feature) {
+  template <int Count>
+  static void add(const float* weights, const Features::OfLabel& features, Floats& sums) {
+    for (int feature = 0; feature < Count; ++feature) {
       FOR_LANES(lane) sums[lane] += weights[feature] * features[feature][lane];
-    }
-  }
-
-  void add_stack(size_t place, Floats& sums) const {
-    const float* weight = &model_.stack_weights[place * model_.stacked.size()];
-    for (const int32_t other : model_.stacked) {
-      const Floats& logits = features_.logits(other);
-      FOR_LANES(lane) sums[lane] += *weight * logits[lane];
-      ++weight;
     }
   }
 
@@ -156,6 +188,7 @@ class Block {
 
   const Model& model_;
   Features features_;
+  std::vector<Floats> log_odds_;
   std::vector<Integers> costs_;  // [1 + kSizeClasses, labels]: in any combination, then in an entry of each class.
   std::vector<Integers> entry_costs_;
   Floats independent_{}, expected_{}, concentration_{}, top_{}, catalogue_share_{};

@@ -34,6 +34,18 @@ class Features {
 
   const Floats& logits(int64_t label) const { return logits_[label]; }
 
+  // Fills in the first kClassFeatures, which take no work.
+  void leading(int64_t label, OfLabel& features) const {
+    const float commonness = model_.traits[label * kTraits + kCommonnessTrait];
+    FOR_LANES(lane) {
+      features[kLogit][lane] = logits_[label][lane];
+      features[kOne][lane] = 1.0f;
+      features[kCommonness][lane] = commonness;
+      features[kProbability][lane] = probabilities_[label][lane];
+      features[kTopLogit][lane] = top_[lane];
+    }
+  }
+
   void of(int64_t label, OfLabel& features) const {
     // Labels that go with this one, or never do, are evidence about it that its own logit may have missed.
     Floats implied{}, companions{}, associates{}, attraction{}, repulsion{};
@@ -52,15 +64,11 @@ class Features {
     }
     const float commonness = model_.traits[label * kTraits + kCommonnessTrait];
     const float unseen = model_.traits[label * kTraits + kNeverSeenTrait];
-    const Floats logits = logits_[label], probabilities = probabilities_[label];
+    const Floats logits = logits_[label];
+    leading(label, features);
     FOR_LANES(lane) {
       // Factors are roughly centred, so that the prior on a product says little about the weights of its factors.
       const float z = logits[lane], centred = z + 2.0f, log_implied = quick_log(implied[lane] + 1e-4f) + 3.0f;
-      features[kLogit][lane] = z;
-      features[kOne][lane] = 1.0f;
-      features[kCommonness][lane] = commonness;
-      features[kProbability][lane] = probabilities[lane];
-      features[kTopLogit][lane] = top_[lane];
       features[kNeverSeen][lane] = unseen;
       features[kLogitBelowMinus6][lane] = larger(-6.0f - z, 0.0f);
       features[kLogitBelowMinus4][lane] = larger(-4.0f - z, 0.0f);

@@ -10,7 +10,8 @@
 #include "elementary.h"
 
 // GCC would unroll so short a loop, or jam the loop around it into it, and then fail to vectorise it.
-#if __GNUC__ >= 12 && !defined(__clang__)
+// Other compilers, and a build with CONFORMAL_PLAIN_LOOPS, get the same loops without the hints, and the same bits.
+#if defined(__GNUC__) && __GNUC__ >= 12 && !defined(__clang__) && !defined(CONFORMAL_PLAIN_LOOPS)
 #define LANE_KERNEL CONFORMAL_VECTORISED __attribute__((optimize("no-loop-unroll-and-jam", "fp-contract=off")))
 #define FOR_LANES(lane) _Pragma("GCC ivdep") _Pragma("GCC unroll 1") for (int lane = 0; lane < kLanes; ++lane)
 #else
@@ -26,6 +27,7 @@ template <class T>
 struct alignas(64) Lanes : std::array<T, kLanes> {};
 using Floats = Lanes<float>;
 using Integers = Lanes<int32_t>;
+using Longs = Lanes<int64_t>;
 
 // The functions below only shape the score, and any fixed score is valid: they trade digits for speed.
 
