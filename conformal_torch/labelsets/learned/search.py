@@ -67,9 +67,13 @@ class LearnedSearch(Search):
     def members(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing:
         if len(self) * min(limit, self.model.n_entries) > 2 * effort.max_members:
             raise TooMany  # The catalogue's members are found first, and might all fit the limit.
-        base, added, best = self._search_catalogue(thresholds, limit, effort)
+        base, added, best = self._search_catalogue(thresholds, limit + 1, effort)
+        # Where the catalogue alone overflows the limit, the base search need only look for better members.
+        starts, _, scores = map(torch.from_numpy, best)
+        overflows = starts.diff() > limit
+        thresholds = thresholds.masked_scatter(overflows, scores[starts[1:][overflows] - 1])
         found = base.members(thresholds, limit, algorithm, effort)
-        total = found.counts + added
+        total = (found.counts + added).masked_fill(overflows, limit + 1)
         generated = found.generated + self.model.n_entries
         complete = found.complete & (total <= limit)
         listing = MergedListing(

@@ -92,6 +92,19 @@ class Hits {
     return std::ranges::binary_search(catalogue_.entries[hit.entry], label);
   }
 
+  static constexpr int kSkipped = 4;
+
+  template <int Count>
+  static bool any_within(const Block& block, int64_t first, const Integers& limits) {
+    Integers lowest = block.entry_costs(first);
+    for (int next = 1; next < Count; ++next) {
+      FOR_LANES(lane) lowest[lane] = std::min(lowest[lane], block.entry_costs(first + next)[lane]);
+    }
+    uint32_t any = 0;
+    FOR_LANES(lane) any |= lowest[lane] <= limits[lane];
+    return any != 0;
+  }
+
   LANE_KERNEL void scan(const Block& block) {
     constexpr int64_t kLeast = std::numeric_limits<int32_t>::min(), kMost = std::numeric_limits<int32_t>::max();
     const Longs affordable = affordable_;
@@ -101,10 +114,13 @@ class Hits {
     if (limit_ == 0) wanted.fill(kLeast);
     const size_t trim_at = 2 * limit_ + 8;
     for (int64_t entry = 0; entry < catalogue_.entries.size(); ++entry) {
+      // Most entries are far from every threshold, and asking across lanes is slow, so several are skipped at once.
+      while (entry % kSkipped == 0 && entry + kSkipped < catalogue_.entries.size() &&
+             !any_within<kSkipped>(block, entry, limits)) {
+        entry += kSkipped;
+      }
+      if (!any_within<1>(block, entry, limits)) continue;
       const Integers& costs = block.entry_costs(entry);
-      uint32_t any = 0;
-      FOR_LANES(lane) any |= costs[lane] <= limits[lane];
-      if (!any) continue;
       const Longs base = block.base_costs(entry);
       uint32_t lanes = 0;
       FOR_LANES(lane) {
