@@ -4,7 +4,8 @@
 #include <map>
 #include <random>
 
-#include "labelsets/learned/native/queries.h"
+#include "labelsets/learned/native/entry_minima.h"
+#include "labelsets/learned/native/merge.h"
 
 using namespace conformal::learned;
 
@@ -75,44 +76,64 @@ struct RandomModel {
   Model model;
 };
 
-void check_row(const Model& model, const Block& block, Hits& hits, Hits& few, int64_t limit, int lane,
-               double threshold) {
+void check_minima(const Model& model, const Block& block, std::span<const double> thresholds) {
   const int labels = static_cast<int>(model.n_labels());
+  Integers required;
+  for (int32_t& label : required) label = below(2) ? -1 : below(labels);
+  std::array<bool, 8> banned{};
+  const bool bans = below(2);
+  banned[below(labels)] = bans;
+  EntryMinima minima(model);
+  minima.find(block, Limits(block, thresholds), required, std::span(banned).first(bans ? labels : 0));
+  for (int lane = 0; lane < std::ssize(thresholds); ++lane) {
+    std::vector<double> expected_on(labels, kNever), expected_off(labels, kNever), on(labels), off(labels);
+    for (int64_t entry = 0; entry < block.n_entries(); ++entry) {
+      const Labels held = model.catalogue.entries[entry];
+      const double score = in_nats(block.entry_score(entry, lane));
+      if (score > thresholds[lane] || (required[lane] >= 0 && !std::ranges::count(held, required[lane]))) continue;
+      if (std::ranges::any_of(held, [&](int32_t label) { return banned[label]; })) continue;
+      for (int label = 0; label < labels; ++label) {
+        double& lowest = (std::ranges::count(held, label) ? expected_on : expected_off)[label];
+        lowest = std::min(lowest, score);
+      }
+    }
+    minima.write(block, lane, on, off);
+    EXPECT(on == expected_on && off == expected_off);
+  }
+}
+
+void check_row(const Model& model, const Block& block, Hits& hits, int64_t limit, int lane, double threshold) {
   std::map<Combination, double> members;
   std::multimap<double, Combination> base;
-  std::vector<double> expected_on(labels, kNever), expected_off(labels, kNever), on(labels), off(labels);
   int64_t entries_found = 0;
-  for (const Combination& combination : every_combination(labels)) {
+  const double lowest = in_nats(block.normaliser(lane) + block.lowest_entry_costs()[lane]);
+  double added_mass = 0;
+  for (const Combination& combination : every_combination(static_cast<int>(model.n_labels()))) {
     int64_t steps = block.normaliser(lane);
     for (const int32_t label : combination) steps += block.label_cost(label, lane);
     const int64_t entry = model.catalogue.find(combination);
     EXPECT(entry == -1 || entry == entries_found++);
     const double score = in_nats(entry < 0 ? steps : std::min(steps, block.entry_score(entry, lane)));
+    if (score < in_nats(steps)) added_mass += std::exp(lowest - score) - std::exp(lowest - in_nats(steps));
     if (in_nats(steps) <= threshold) base.emplace(in_nats(steps), combination);
-    if (score > threshold) continue;
-    members[combination] = score;
-    for (int label = 0; label < labels && score < in_nats(steps); ++label) {
-      double& lowest = (std::ranges::count(combination, label) ? expected_on : expected_off)[label];
-      lowest = std::min(lowest, score);
-    }
+    if (score <= threshold) members[combination] = score;
   }
   EXPECT(entries_found == model.catalogue.entries.size());
   EXPECT(hits.added(lane) == std::ssize(members) - std::ssize(base));
-  hits.minima(lane, -1, on, off);
-  EXPECT(on == expected_on && off == expected_off);
+  EXPECT(std::abs(std::exp(log_added_mass(block)[lane] + lowest) - added_mass) < 1e-9);
 
-  EXPECT(few.added(lane) == hits.added(lane));
-  Members best_of_base;
+  Members best_of_base, merged;
   for (const auto& [score, combination] : base) {
     if (std::ssize(best_of_base.scores) < limit) best_of_base.add(combination, score);
   }
-  const Lists lists{best_of_base.starts, best_of_base.labels};
-  const Members merged = merge(model.catalogue, few.best(lane), lists, best_of_base.scores, limit);
+  conformal::Buffer<Hit> best;
+  hits.take_best(lane, best);
+  merge(model.catalogue, best, {best_of_base.starts, best_of_base.labels}, best_of_base.scores, limit, merged);
   std::vector<double> expected;
   for (const auto& member : members) expected.push_back(member.second);
   std::ranges::sort(expected);
   expected.resize(std::min<size_t>(expected.size(), limit));
-  EXPECT(merged.scores == expected);
+  EXPECT(std::ranges::equal(merged.scores, expected));
   for (size_t place = 0; place < expected.size(); ++place) {
     const Labels listed = Lists{merged.starts, merged.labels}[place];
     const auto member = members.extract(Combination(listed.begin(), listed.end()));
@@ -148,9 +169,9 @@ int main() {
       thresholds.push_back(std::array{tie, tie, std::nextafter(tie, -kNever), kNever, -kNever}[below(5)]);
     }
     const int64_t limit = below(2) ? below(6) : 1000;
-    Hits hits(random.model.catalogue), few(random.model.catalogue);
-    hits.find(block, thresholds, 1000);
-    few.find(block, thresholds, limit);
-    for (int lane = 0; lane < rows; ++lane) check_row(random.model, block, hits, few, limit, lane, thresholds[lane]);
+    Hits hits(random.model);
+    hits.find(block, Limits(block, thresholds), limit);
+    for (int lane = 0; lane < rows; ++lane) check_row(random.model, block, hits, limit, lane, thresholds[lane]);
+    check_minima(random.model, block, thresholds);
   }
 }

@@ -32,8 +32,13 @@ class Scorer:
     def find(self, combinations: Combinations, /) -> np.ndarray:
         """Returns the catalogue entry of each combination, or −1."""
 
-    def merge(self, entries: np.ndarray, scores: np.ndarray, base: Row, limit: int, /) -> tuple[np.ndarray, ...]:
-        """Returns one row's best members from both searches, as starts, labels and scores."""
+    def merge(
+        self, entries: np.ndarray, scores: np.ndarray, base: Row, places: np.ndarray, limit: int, /
+    ) -> tuple[np.ndarray, ...]:
+        """Returns some rows' best members from both searches, as starts, labels and scores.
+
+        Each row has a line of `places`: where its entries begin and end, and how many members of `base` it has.
+        """
 
 class Pass:
     """A pass over the catalogue. Each answer begins with the gains and least scores that the pairwise search needs."""
@@ -45,10 +50,18 @@ class Pass:
     def lowest(self) -> tuple[_Costs, np.ndarray]:
         """Returns the score of each row's best entry, or inf."""
 
+    def added_mass(self) -> tuple[_Costs, np.ndarray]:
+        """Returns the log of what the catalogue adds to each row's sum of exp(−base score)."""
+
     def members(
         self, thresholds: np.ndarray, limit: int, /
     ) -> tuple[_Costs, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Returns each row's count beyond the pairwise search's, and its best entries' starts, numbers and scores."""
 
-    def minima(self, thresholds: np.ndarray, required: np.ndarray, /) -> tuple[_Costs, np.ndarray, np.ndarray]:
-        """Returns each label's lowest score, on and off, among the entries within the threshold. −1 requires none."""
+    def minima(
+        self, thresholds: np.ndarray, required: np.ndarray, banned: np.ndarray, /
+    ) -> tuple[_Costs, np.ndarray, np.ndarray]:
+        """Returns each label's lowest score, on and off, among the entries within the threshold.
+
+        An entry must hold its row's `required` label, unless that is −1, and none that the bools `banned` mark.
+        """

@@ -14,7 +14,7 @@ from torch import Tensor
 from conformal_torch.core.region import Size
 from conformal_torch.labelsets.learned._catalogue import STEPS_PER_NAT
 from conformal_torch.labelsets.learned.search import LearnedSearch
-from conformal_torch.labelsets.search import Count, Effort, Listing, Minima, Row, Search
+from conformal_torch.labelsets.search import Count, Effort, LabelProbabilities, Listing, Minima, Row, Search
 
 # Nine true combinations in ten lie within about this many nats of the best one, plus the best one's own score.
 _EASY_ROW_GAP = 4.0
@@ -41,6 +41,10 @@ class AdaptiveListing(Listing):
         row = self.plain.row(index)
         return row._replace(scores=_rescaled(row.scores, self.best[index]))
 
+    def rows(self, index: np.ndarray) -> Row:
+        rows = self.plain.rows(index)
+        return rows._replace(scores=_rescaled(rows.scores, self.best[index].repeat(self.counts.numpy()[index])))
+
     def scores(self, index: int) -> np.ndarray:
         return _rescaled(self.plain.scores(index), self.best[index])
 
@@ -58,8 +62,8 @@ class AdaptiveSearch(Search):
         costs, best = plain.model.catalogue(plain.outputs, workers).lowest()
         effort = Effort(workers, _STEPS_TO_FIND_THE_BEST)
         better = plain.model.base(*costs).members(torch.from_numpy(best), 1, "auto", effort)
-        for row in better.counts.nonzero().flatten().tolist():
-            best[row] = better.scores(row)[0]
+        rows = better.counts.numpy().nonzero()[0]
+        best[rows] = better.rows(rows).scores
         return cls(plain, best)
 
     def __post_init__(self) -> None:
@@ -90,6 +94,9 @@ class AdaptiveSearch(Search):
         bounds = (np.ceil(each.numpy() * STEPS_PER_NAT) / STEPS_PER_NAT for each in (found.on, found.off))
         on, off = (torch.from_numpy(_rescaled(each, self.best[:, None])) for each in bounds)
         return Minima(on, off, found.complete)
+
+    def label_probabilities(self, limit: int, effort: Effort) -> LabelProbabilities:
+        return self.plain.label_probabilities(limit, effort)  # Only the plain scores are log probabilities.
 
     def _plain_thresholds(self, thresholds: Tensor) -> Tensor:
         """Returns the highest plain score that rescales to at most each threshold, so that ties stay exact."""

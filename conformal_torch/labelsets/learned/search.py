@@ -29,8 +29,12 @@ class MergedListing(Listing):
     entry_scores: np.ndarray
 
     def row(self, index: int) -> Row:
-        own = slice(self.starts[index], self.starts[index + 1])
-        return Row(*self.model.merge(self.entries[own], self.entry_scores[own], self.base.row(index), self.limit))
+        return self.rows(np.array([index]))
+
+    def rows(self, index: np.ndarray) -> Row:
+        places = np.empty((len(index), 3), np.int64)
+        places.T[:] = self.starts[index], self.starts[index + 1], self.base.counts.numpy()[index]
+        return Row(*self.model.merge(self.entries, self.entry_scores, self.base.rows(index), places, self.limit))
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,11 @@ class LearnedSearch(Search):
         costs, on, off = self.model.catalogue(self.outputs, effort.workers).minima(
             np.full(len(self), math.inf) if thresholds is None else thresholds.numpy(),
             np.full(len(self), -1) if required is None else required.contiguous().numpy(),
+            np.empty(0, bool),
         )
         found = self.model.base(*costs).minima(thresholds, required, effort)
         return Minima(found.on.minimum(torch.from_numpy(on)), found.off.minimum(torch.from_numpy(off)), found.complete)
+
+    def log_mass_bound(self, effort: Effort) -> Tensor:
+        costs, added = self.model.catalogue(self.outputs, effort.workers).added_mass()
+        return torch.from_numpy(np.logaddexp(self.model.base(*costs).log_mass_bound(effort).numpy(), added))

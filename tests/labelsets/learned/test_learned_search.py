@@ -107,6 +107,18 @@ def test_explanations_exclude_exactly_the_pairs_that_no_member_has(case):
         assert {tuple(sorted(map(int, pair))) for pair in explanation.exclusions} == apart
 
 
+def test_label_probabilities_are_the_joint_models_within_the_mass_left_out(case):
+    shares = (-every_score(case.score.with_adaptive(False), case.logits)).softmax(dim=1)
+    for limit in (1, 20, 2000):
+        found = case.score.label_probabilities(case.logits, limit)
+        listed = shares.sort(dim=1, descending=True).values[:, :limit].sum(dim=1)
+        assert (found.left_out >= 1 - listed - 1e-9).all()
+        assert (found.left_out - (1 - listed)).median() < 0.1
+        assert ((found.probabilities - shares @ case.combinations.double()).abs().T <= found.left_out + 1e-9).all()
+        torch.testing.assert_close(found.best_probability, shares.amax(dim=1) / listed)
+        assert case.score.score(case.logits, found.best).equal(case.scores.amin(dim=1))
+
+
 def test_a_search_that_is_cut_short_says_so_and_errs_on_the_safe_side():
     case = Case(10, 200, 200)
     threshold = case.scores.quantile(0.6, dim=1)

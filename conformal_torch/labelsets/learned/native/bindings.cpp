@@ -2,8 +2,9 @@
 #include <utility>
 #include <vector>
 
+#include "entry_minima.h"
+#include "merge.h"
 #include "python.h"
-#include "queries.h"
 
 namespace conformal::learned {
 namespace {
@@ -21,9 +22,9 @@ void require(bool condition) {
   if (!condition) throw std::invalid_argument("an array has the wrong shape or type");
 }
 
-template <class T>
-Result<T> to_numpy(std::vector<T>&& values) {
-  return hand_over<T>(std::move(values), {values.size()});
+template <class Container>
+auto to_numpy(Container values) {
+  return hand_over<std::ranges::range_value_t<Container>>(std::move(values), {values.size()});
 }
 
 // Views the `starts` and `labels` of a Python object, which has to outlive the view.
@@ -129,10 +130,11 @@ Result<float> summaries(const Scorer& scorer, Outputs outputs) {
   return out;
 }
 
-struct SearchedBlock : Block {
-  explicit SearchedBlock(const Model& model) : Block(model), hits(model.catalogue) {}
-  Hits hits;
-  Integers lowest{};
+// A block, and the memory that one kind of question about it needs.
+template <class Helper>
+struct BlockWith : Block {
+  explicit BlockWith(const Model& model) : Block(model), helper(model) {}
+  Helper helper;
 };
 
 // One pass over a batch. Each answer begins with the costs that the pairwise search needs.
@@ -144,18 +146,17 @@ struct Pass {
 
   size_t rows() const { return outputs.shape(0); }
 
-  // Calls `visit(block, lane, row)` for each row, after finding `limit` hits if there are thresholds.
-  template <class Visit>
-  nb::tuple run(std::span<const double> thresholds, int64_t limit, const Visit& visit) const {
+  // Calls `visit(block, first row, rows)` for each block, and returns the costs.
+  template <class State = Block, class Visit>
+  nb::tuple run(const Visit& visit) const {
     const size_t c = outputs.shape(1);
     const auto gains = new_result<int64_t>({rows(), c}), least_scores = new_result<int64_t>({rows()});
-    for_blocks<SearchedBlock>(model, outputs, workers, [&](SearchedBlock& block, int64_t first, int count) {
-      if (!thresholds.empty()) block.hits.find(block, thresholds.subspan(first, count), limit);
-      for (int lane = 0; lane < count; ++lane) {
-        const int64_t row = first + lane;
-        least_scores.data()[row] = write_gains(block, lane, empty_cost, units_per_step, view(gains).subspan(row * c, c));
-        visit(block, lane, row);
+    for_blocks<State>(model, outputs, workers, [&](State& block, int64_t first, int count) {
+      for (int64_t lane = 0, row = first; lane < count; ++lane, ++row) {
+        least_scores.data()[row] =
+            write_gains(block, lane, empty_cost, units_per_step, view(gains).subspan(row * c, c));
       }
+      visit(block, first, count);
     });
     return nb::make_tuple(gains, least_scores);
   }
@@ -163,72 +164,101 @@ struct Pass {
   nb::tuple score(In<bool, 2> target) const {
     require(target.shape(0) == rows() && target.shape(1) == outputs.shape(1));
     const auto scores = new_result<double>({rows()});
-    const nb::tuple costs = run({}, 0, [&](const Block& block, int lane, int64_t row) {
+    const nb::tuple costs = run([&](const Block& block, int64_t first, int count) {
       std::vector<int32_t> labels;
-      for (int32_t label = 0; label < model.n_labels(); ++label) {
-        if (target(row, label)) labels.push_back(label);
+      for (int lane = 0; lane < count; ++lane) {
+        labels.clear();
+        for (int32_t label = 0; label < model.n_labels(); ++label) {
+          if (target(first + lane, label)) labels.push_back(label);
+        }
+        const int64_t entry = model.catalogue.find(labels);
+        scores.data()[first + lane] = entry < 0 ? kNever : in_nats(block.entry_score(entry, lane));
       }
-      const int64_t entry = model.catalogue.find(labels);
-      scores.data()[row] = entry < 0 ? kNever : in_nats(block.entry_score(entry, lane));
     });
     return nb::make_tuple(costs, scores);
   }
 
   nb::tuple lowest() const {
     const auto scores = new_result<double>({rows()});
-    const bool any = model.catalogue.entries.size() > 0;
-    const nb::tuple costs = run({}, 0, [&](SearchedBlock& block, int lane, int64_t row) {
-      if (any && lane == 0) block.lowest = block.lowest_entry_costs();
-      scores.data()[row] = any ? in_nats(block.normaliser(lane) + block.lowest[lane]) : kNever;
+    const nb::tuple costs = run([&](const Block& block, int64_t first, int count) {
+      const Integers lowest = block.lowest_entry_costs();
+      for (int lane = 0; lane < count; ++lane) {
+        scores.data()[first + lane] = block.n_entries() ? in_nats(block.normaliser(lane) + lowest[lane]) : kNever;
+      }
     });
     return nb::make_tuple(costs, scores);
+  }
+
+  nb::tuple added_mass() const {
+    const auto logs = new_result<double>({rows()});
+    const nb::tuple costs = run([&](const Block& block, int64_t first, int count) {
+      std::copy_n(log_added_mass(block).begin(), count, logs.data() + first);
+    });
+    return nb::make_tuple(costs, logs);
   }
 
   nb::tuple members(In<double, 1> thresholds, int64_t limit) const {
     require(limit >= 0 && thresholds.size() == rows());
     std::vector<int64_t> added(rows()), starts(rows() + 1);
-    std::vector<std::vector<Hit>> of_block((rows() + kLanes - 1) / kLanes);
-    const nb::tuple costs = run(view(thresholds), limit, [&](SearchedBlock& block, int lane, int64_t row) {
-      const std::span<const Hit> best = block.hits.best(lane);
-      of_block[row / kLanes].insert(of_block[row / kLanes].end(), best.begin(), best.end());
-      added[row] = block.hits.added(lane);
-      starts[row + 1] = std::ssize(best);
+    std::vector<Buffer<Hit>> of_block((rows() + kLanes - 1) / kLanes);
+    const nb::tuple costs = run<BlockWith<Hits>>([&](BlockWith<Hits>& block, int64_t first, int count) {
+      block.helper.find(block, Limits(block, view(thresholds).subspan(first, count)), limit);
+      Buffer<Hit>& kept = of_block[first / kLanes];
+      kept = Buffer<Hit>(block.helper.most());
+      for (int lane = 0; lane < count; ++lane) {
+        starts[first + lane + 1] = block.helper.take_best(lane, kept);
+        added[first + lane] = block.helper.added(lane);
+      }
     });
-    for (size_t row = 0; row < rows(); ++row) starts[row + 1] += starts[row];
-    std::vector<int32_t> entries;
-    std::vector<double> scores;
-    entries.reserve(starts.back()), scores.reserve(starts.back());
-    for (std::vector<Hit>& hits : of_block) {
-      for (const Hit& hit : std::exchange(hits, {})) entries.push_back(hit.entry), scores.push_back(hit.score());
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    const auto entries = new_result<int32_t>({static_cast<size_t>(starts.back())});
+    const auto scores = new_result<double>({entries.size()});
+    for (size_t place = 0; Buffer<Hit>& hits : of_block) {
+      for (const Hit& hit : std::exchange(hits, {}))
+        entries.data()[place] = hit.entry, scores.data()[place++] = hit.score();
     }
-    return nb::make_tuple(costs, to_numpy(std::move(added)), to_numpy(std::move(starts)), to_numpy(std::move(entries)),
-                          to_numpy(std::move(scores)));
+    return nb::make_tuple(costs, to_numpy(std::move(added)), to_numpy(std::move(starts)), entries, scores);
   }
 
-  nb::tuple minima(In<double, 1> thresholds, In<int64_t, 1> required) const {
-    require(thresholds.size() == rows() && required.size() == rows());
+  nb::tuple minima(In<double, 1> thresholds, In<int64_t, 1> required, In<bool, 1> banned) const {
     const size_t c = outputs.shape(1);
+    require(thresholds.size() == rows() && required.size() == rows() && (banned.size() == 0 || banned.size() == c));
     const auto on = new_result<double>({rows(), c}), off = new_result<double>({rows(), c});
-    const nb::tuple costs = run(view(thresholds), INT64_MAX, [&](SearchedBlock& block, int lane, int64_t row) {
-      block.hits.minima(lane, required(row), view(on).subspan(row * c, c), view(off).subspan(row * c, c));
+    const nb::tuple costs = run<BlockWith<EntryMinima>>([&](BlockWith<EntryMinima>& block, int64_t first, int count) {
+      Integers labels{};
+      std::copy_n(required.data() + first, count, labels.begin());
+      block.helper.find(block, Limits(block, view(thresholds).subspan(first, count)), labels, view(banned));
+      for (int64_t lane = 0, row = first; lane < count; ++lane, ++row) {
+        block.helper.write(block, lane, view(on).subspan(row * c, c), view(off).subspan(row * c, c));
+      }
     });
     return nb::make_tuple(costs, on, off);
   }
 };
 
-nb::tuple merge_row(const Scorer& scorer, In<int32_t, 1> entries, In<double, 1> scores, nb::handle base_row,
-                    int64_t limit) {
+// Row `r` has the hits from `places[r, 0]` to `places[r, 1]`, and the next `places[r, 2]` members of `base_rows`.
+nb::tuple merge_rows(const Scorer& scorer, In<int32_t, 1> entries, In<double, 1> scores, nb::handle base_rows,
+                     In<int64_t, 2> places, size_t limit) {
   const Catalogue& catalogue = scorer.model.catalogue;
-  const Lists base = lists_of(base_row, scorer.model.n_labels());
-  const auto base_scores = nb::cast<In<double, 1>>(base_row.attr("scores"));
-  require(base.starts.size() == base_scores.size() + 1);
-  require(entries.size() == scores.size());
-  std::vector<Hit> hits(entries.size());
-  for (size_t hit = 0; hit < hits.size(); ++hit) {
-    require(0 <= entries(hit) && entries(hit) < catalogue.entries.size());
-    hits[hit] = {std::llround(scores(hit) * kStepsPerNat), entries(hit)};
-  }
-  Members members = merge(catalogue, hits, base, view(base_scores), limit);
+  const Lists base = lists_of(base_rows, scorer.model.n_labels());
+  const auto base_scores = nb::cast<In<double, 1>>(base_rows.attr("scores"));
+  require(base.starts.size() == base_scores.size() + 1 && entries.size() == scores.size() && places.shape(1) == 3);
+  Members members;
+  share_rows_without_gil(places.shape(0), 1, [&](Worker& worker) {
+    std::vector<Hit> hits;
+    for (int64_t row, first = 0; worker.next(row); first += places(row, 2)) {
+      const int64_t count = places(row, 2);
+      require(0 <= places(row, 0) && places(row, 1) <= std::ssize(entries) && 0 <= count &&
+              first + count <= base.size());
+      hits.clear();
+      for (int64_t hit = places(row, 0); hit < places(row, 1); ++hit) {
+        require(0 <= entries(hit) && entries(hit) < catalogue.entries.size());
+        hits.push_back({static_cast<int64_t>(scores(hit) * kStepsPerNat), entries(hit)});
+      }
+      const Lists of_row{base.starts.subspan(first, count + 1), base.labels};
+      merge(catalogue, hits, of_row, view(base_scores).subspan(first, count), limit, members);
+    }
+  });
   return nb::make_tuple(to_numpy(std::move(members.starts)), to_numpy(std::move(members.labels)),
                         to_numpy(std::move(members.scores)));
 }
@@ -260,7 +290,7 @@ NB_MODULE(_catalogue, module) {
       .def("log_odds", log_odds)
       .def("summaries", summaries)
       .def("find", find)
-      .def("merge", merge_row);
+      .def("merge", merge_rows);
   nb::class_<Pass>(module, "Pass")
       .def(
           "__init__",
@@ -269,6 +299,7 @@ NB_MODULE(_catalogue, module) {
           nb::keep_alive<1, 2>())
       .def("score", &Pass::score)
       .def("lowest", &Pass::lowest)
+      .def("added_mass", &Pass::added_mass)
       .def("members", &Pass::members)
       .def("minima", &Pass::minima);
 }

@@ -5,11 +5,15 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 #include <vector>
 
 #include "features.h"
 
 namespace conformal::learned {
+
+// No entry's cost reaches either.
+constexpr int32_t kLeastCost = std::numeric_limits<int32_t>::min(), kMostCost = std::numeric_limits<int32_t>::max();
 
 class Block {
  public:
@@ -26,15 +30,18 @@ class Block {
     evaluate();
   }
 
+  int64_t n_entries() const { return std::ssize(entry_costs_); }
+
   // In steps. A combination's score is the normaliser, plus its labels' costs, plus what does not depend on the row.
   int64_t normaliser(int lane) const { return normalisers_[lane]; }
   int32_t label_cost(int64_t label, int lane) const { return costs_[label][lane]; }
   int64_t entry_score(int64_t entry, int lane) const { return normalisers_[lane] + entry_costs_[entry][lane]; }
   const Integers& entry_costs(int64_t entry) const { return entry_costs_[entry]; }
 
-  // The cost of each row's best entry. There has to be one.
+  // The cost of each row's best entry, or kMostCost if there is none.
   LANE_KERNEL Integers lowest_entry_costs() const {
-    Integers lowest = entry_costs_.front();
+    Integers lowest;
+    lowest.fill(kMostCost);
     for (const Integers& costs : entry_costs_) {
       FOR_LANES(lane) lowest[lane] = std::min(lowest[lane], costs[lane]);
     }
