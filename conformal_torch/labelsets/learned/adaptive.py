@@ -14,6 +14,7 @@ from torch import Tensor
 from conformal_torch.core.region import Size
 from conformal_torch.labelsets.learned._catalogue import STEPS_PER_NAT
 from conformal_torch.labelsets.learned.search import LearnedSearch
+from conformal_torch.labelsets.pairwise import Interactions
 from conformal_torch.labelsets.search import Count, Effort, LabelProbabilities, Listing, Minima, Row, Search
 
 # Nine true combinations in ten lie within about this many nats of the best one, plus the best one's own score.
@@ -58,13 +59,16 @@ class AdaptiveSearch(Search):
 
     @classmethod
     def of(cls, plain: LearnedSearch) -> Self:
-        workers = torch.get_num_threads()
-        costs, best = plain.model.catalogue(plain.outputs, workers).lowest()
-        effort = Effort(workers, _STEPS_TO_FIND_THE_BEST)
-        better = plain.model.base(*costs).members(torch.from_numpy(best), 1, "auto", effort)
-        rows = better.counts.numpy().nonzero()[0]
-        best[rows] = better.rows(rows).scores
-        return cls(plain, best)
+        return cls(plain, plain.lowest(Effort(torch.get_num_threads(), _STEPS_TO_FIND_THE_BEST)))
+
+    @property
+    def interactions(self) -> Interactions:
+        return self.plain.interactions
+
+    def restricted(self, interactions: Interactions, banned: np.ndarray | None) -> Self:
+        """As for the plain search. Banned labels only narrow a question, so they leave each row's scale as it is."""
+        plain = self.plain.restricted(interactions, banned)
+        return self.of(plain) if banned is None else type(self)(plain, self.best)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n_labels", self.plain.n_labels)

@@ -11,7 +11,7 @@ from torch import Tensor
 from conformal_torch.core.state import State, Storable
 from conformal_torch.labelsets import _search
 from conformal_torch.labelsets.learned import _catalogue
-from conformal_torch.labelsets.pairwise import Interactions, PairwiseSearch
+from conformal_torch.labelsets.pairwise import Interactions
 from conformal_torch.labelsets.penalty import Penalty
 
 _UNITS_PER_STEP = round(1 / (_search.UNIT * _catalogue.STEPS_PER_NAT))
@@ -54,16 +54,13 @@ class JointModel(Storable, kind="joint_model"):
         return len(self.rows.arrays["entry_costs"])
 
     @cached_property
-    def _interactions(self) -> Interactions:
+    def interactions(self) -> Interactions:
+        """The base score's costs of pairs and of size, as the pairwise search takes them."""
         return Interactions(self.penalty, size_costs=self.size_costs)
 
     def catalogue(self, outputs: np.ndarray, workers: int) -> _catalogue.Pass:
         """Prepares the search among the combinations seen in training."""
         return _catalogue.Pass(self.rows, outputs, self.empty_cost, _UNITS_PER_STEP, workers)
-
-    def base(self, gains: np.ndarray, least_scores: np.ndarray) -> PairwiseSearch:
-        """Prepares the search of the base score, from the costs that a pass over the catalogue returned."""
-        return PairwiseSearch.of_costs(torch.from_numpy(gains), torch.from_numpy(least_scores), self._interactions)
 
     def state(self) -> State:
         return {

@@ -11,7 +11,7 @@ from torch import Tensor
 from conformal_torch.core.inputs import Array, as_tensor
 from conformal_torch.core.settings import true_or_false, whole_number
 from conformal_torch.core.state import State
-from conformal_torch.labelsets.checks import LabelLists, checked_inputs, checked_names, checked_outputs, label_lists
+from conformal_torch.labelsets.checks import LabelLists, checked_names, label_lists
 from conformal_torch.labelsets.learned.adaptive import AdaptiveSearch
 from conformal_torch.labelsets.learned.combinations import Combinations
 from conformal_torch.labelsets.learned.fitting import fit_model
@@ -37,11 +37,12 @@ class LearnedInteractionScore(LabelScore, kind="learned_interaction_score"):
     The guarantee holds however well the model fits, provided that no calibration row was used to fit it.
 
     Args:
-        inputs: `"logits"` or `"probabilities"`; never guessed.
+        inputs: `"logits"` or `"probabilities"`. Without it they are logits, and plain probabilities are refused.
         label_names: a name for each column.
         seed: for the combinations that `fit` samples. The global random state is neither read nor changed.
         adaptive: whether to cover easy and hard rows about equally often. Easy rows then get smaller sets and hard
             rows larger ones, no set is empty, and scores are no longer log probabilities.
+        drop_missing: Leaves rows with an unknown label (NaN, −1 or −100) out of fitting and calibration.
 
     >>> import torch
     >>> labels = torch.tensor([[1, 1, 0], [0, 0, 1]]).repeat(200, 1)
@@ -55,10 +56,14 @@ class LearnedInteractionScore(LabelScore, kind="learned_interaction_score"):
     takes_train_target = True
 
     def __init__(
-        self, inputs: str = "logits", label_names: Sequence[str] | None = None, seed: int = 0, adaptive: bool = False
+        self,
+        inputs: str | None = None,
+        label_names: Sequence[str] | None = None,
+        seed: int = 0,
+        adaptive: bool = False,
+        drop_missing: bool = False,
     ) -> None:
-        self.inputs = checked_inputs(inputs)
-        self.label_names = checked_names(label_names)
+        super().__init__(inputs, label_names, drop_missing)
         self.seed = whole_number(seed, "seed", 0, None)
         self._adaptive = true_or_false(adaptive, "adaptive")
         self._model: JointModel | None = None
@@ -86,42 +91,38 @@ class LearnedInteractionScore(LabelScore, kind="learned_interaction_score"):
                 "LearnedInteractionScore learns from outputs on held-out rows: call fit(preds=..., target=..., "
                 "train_target=...). With labels alone, use InteractionScore"
             )
-        preds, labels = as_tensor(preds, "preds"), label_lists(target)
-        shape = (len(labels.starts) - 1, labels.n_labels)
+        preds, labels = as_tensor(preds, "preds"), label_lists(target, drop_missing=self.drop_missing)
+        shape = (len(labels.starts) - 1 if labels.unknown is None else len(labels.unknown), labels.n_labels)
         if preds.shape != shape:
             raise ValueError(f"target has shape {shape}, but preds has shape {tuple(preds.shape)}")
         checked_names(self.label_names, labels.n_labels)
-        outputs = checked_outputs(preds, labels.n_labels, self.inputs).numpy()
-        truth, train = _combinations(labels, "target"), _other_rows(train_target, labels)
+        outputs = self.checked_outputs(preds, labels.n_labels).numpy()
+        if labels.unknown is not None:
+            outputs = outputs[~labels.unknown.numpy()]
+        truth, train = _combinations(labels, "target"), _other_rows(train_target, labels, self.drop_missing)
         # The last bits of matrix products vary with the number of threads, and the fit must not.
         with threadpool_limits(1, user_api="blas"):
             self._model = fit_model(outputs, truth, train, self.inputs == "probabilities", self.seed)
 
     def _search(self, outputs: Tensor) -> Search:
         assert self._model is not None
-        search = LearnedSearch(self._model, outputs.numpy())
+        search = LearnedSearch(self._model, outputs.numpy(), self._model.interactions)
         return AdaptiveSearch.of(search) if self._adaptive else search
 
     def state(self) -> State:
-        names = checked_names(self.label_names, self.n_labels)
-        return {
-            "inputs": self.inputs,
-            "label_names": names,
-            "seed": self.seed,
-            "model": self._model,
-            "adaptive": self._adaptive,
-        }
+        checked_names(self.label_names, self.n_labels)
+        return {**self.shared_state(), "seed": self.seed, "model": self._model, "adaptive": self._adaptive}
 
     @classmethod
     def from_state(cls, state: State) -> Self:
-        score = cls(state["inputs"], state["label_names"], state["seed"], state.get("adaptive", False))
+        score = cls(seed=state["seed"], adaptive=state.get("adaptive", False), **cls.shared_arguments(state))
         score._model = state["model"]
         return score
 
 
-def _other_rows(train_target: Array | None, target: LabelLists) -> Combinations:
+def _other_rows(train_target: Array | None, target: LabelLists, drop_missing: bool) -> Combinations:
     if train_target is not None:
-        train = label_lists(train_target, "train_target")
+        train = label_lists(train_target, "train_target", drop_missing=drop_missing)
         if train.n_labels != target.n_labels:
             raise ValueError(f"train_target has {train.n_labels} labels, but target has {target.n_labels}")
         # Counted twice, every fitting row would look like a repeat of an earlier one.

@@ -11,6 +11,7 @@ from torch import Tensor
 from conformal_torch.core.region import Size
 from conformal_torch.labelsets._search import TooMany
 from conformal_torch.labelsets.learned.model import JointModel, RowModel
+from conformal_torch.labelsets.pairwise import Interactions, PairwiseSearch
 from conformal_torch.labelsets.search import Count, Effort, Listing, Minima, Row, Search
 
 _EXACT_COUNTS = 30.0  # Below e^30, a count can be recovered from its logarithm.
@@ -43,6 +44,9 @@ class LearnedSearch(Search):
 
     model: JointModel
     outputs: np.ndarray
+    interactions: Interactions
+    banned: np.ndarray | None = None
+    """bool `[c]`: `minima` ignores the entries that hold one of these labels."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n_labels", self.outputs.shape[1])
@@ -53,14 +57,26 @@ class LearnedSearch(Search):
     def select(self, rows: Tensor) -> Self:
         return replace(self, outputs=self.outputs[rows.numpy()])
 
+    def restricted(self, interactions: Interactions, banned: np.ndarray | None) -> Self:
+        """The search with higher `interactions`, which leave every entry's cost as it is unless it is `banned`."""
+        return replace(self, interactions=interactions, banned=banned)
+
+    def lowest(self, effort: Effort) -> np.ndarray:
+        """Each row's lowest score, or the lowest that was found within the work budget."""
+        costs, best = self.model.catalogue(self.outputs, effort.workers).lowest()
+        better = self._base(*costs).members(torch.from_numpy(best), 1, "auto", effort)
+        rows = better.counts.numpy().nonzero()[0]
+        best[rows] = better.rows(rows).scores
+        return best
+
     def score(self, target: Tensor, workers: int) -> Tensor:
         costs, scores = self.model.catalogue(self.outputs, workers).score(target.numpy())
-        return torch.minimum(self.model.base(*costs).score(target, workers), torch.from_numpy(scores))
+        return torch.minimum(self._base(*costs).score(target, workers), torch.from_numpy(scores))
 
     def _search_catalogue(self, thresholds: Tensor, limit: int, effort: Effort) -> tuple[Search, Tensor, list]:
         """Returns the base search, how many members the catalogue adds to it, and each row's `limit` best entries."""
         costs, added, *best = self.model.catalogue(self.outputs, effort.workers).members(thresholds.numpy(), limit)
-        return self.model.base(*costs), torch.from_numpy(added), best
+        return self._base(*costs), torch.from_numpy(added), best
 
     def count(self, thresholds: Tensor, limit: int, effort: Effort) -> Count:
         base, added, _ = self._search_catalogue(thresholds, 0, effort)
@@ -105,11 +121,15 @@ class LearnedSearch(Search):
         costs, on, off = self.model.catalogue(self.outputs, effort.workers).minima(
             np.full(len(self), math.inf) if thresholds is None else thresholds.numpy(),
             np.full(len(self), -1) if required is None else required.contiguous().numpy(),
-            np.empty(0, bool),
+            np.empty(0, bool) if self.banned is None else self.banned,
         )
-        found = self.model.base(*costs).minima(thresholds, required, effort)
+        found = self._base(*costs).minima(thresholds, required, effort)
         return Minima(found.on.minimum(torch.from_numpy(on)), found.off.minimum(torch.from_numpy(off)), found.complete)
 
     def log_mass_bound(self, effort: Effort) -> Tensor:
         costs, added = self.model.catalogue(self.outputs, effort.workers).added_mass()
-        return torch.from_numpy(np.logaddexp(self.model.base(*costs).log_mass_bound(effort).numpy(), added))
+        return torch.from_numpy(np.logaddexp(self._base(*costs).log_mass_bound(effort).numpy(), added))
+
+    def _base(self, gains: np.ndarray, least_scores: np.ndarray) -> PairwiseSearch:
+        """Prepares the search of the base score, from the costs that a pass over the catalogue returned."""
+        return PairwiseSearch.of_costs(torch.from_numpy(gains), torch.from_numpy(least_scores), self.interactions)

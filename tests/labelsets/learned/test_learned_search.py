@@ -114,7 +114,8 @@ def test_label_probabilities_are_the_joint_models_within_the_mass_left_out(case)
         listed = shares.sort(dim=1, descending=True).values[:, :limit].sum(dim=1)
         assert (found.left_out >= 1 - listed - 1e-9).all()
         assert (found.left_out - (1 - listed)).median() < 0.1
-        assert ((found.probabilities - shares @ case.combinations.double()).abs().T <= found.left_out + 1e-9).all()
+        errors = (found.probabilities - shares @ case.combinations.double()).abs().amax(dim=1)
+        assert (errors <= found.left_out + 1e-9).all()
         torch.testing.assert_close(found.best_probability, shares.amax(dim=1) / listed)
         assert case.score.score(case.logits, found.best).equal(case.scores.amin(dim=1))
 
