@@ -82,7 +82,10 @@ class Boxes(RegressionRegion):
         return reach.masked_fill_(self._admits_nothing()[:, None], -math.inf)
 
     def _half_widths(self, threshold: Tensor) -> Tensor:
+        chunks = box_chunks(len(self), self.center.shape[1], self._memory_budget, self.center.device)
+        if len(chunks) == 1:
+            return (self._marginals.size(threshold) * self._shape).contiguous()
         half_widths = torch.empty_like(self.center)
-        for rows in box_chunks(len(self), self.center.shape[1], self._memory_budget, self.center.device):
+        for rows in chunks:
             half_widths[rows] = self._marginals.size(threshold[rows]) * self._shape_of(rows)
         return half_widths

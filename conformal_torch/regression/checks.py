@@ -107,7 +107,9 @@ def _in_range(values: Tensor) -> bool:
     """Tests whether all values are usable, in one pass with no temporary. Meta tensors have no values to refuse."""
     if not values.is_floating_point() or values.numel() == 0 or values.is_meta:
         return True
-    return bool((torch.stack(values.aminmax()).double().abs() <= LARGEST_VALUE).all())
+    ends = values.aminmax()
+    low, high = map(float, ends) if values.is_cpu else torch.stack(ends).tolist()  # One wait for a device.
+    return low >= -LARGEST_VALUE and high <= LARGEST_VALUE
 
 
 def _refuse_bad_values(values: Tensor, name: str) -> None:

@@ -106,14 +106,14 @@ class EllipsoidScore(RegressionScore, kind="ellipsoid_score"):
         return lowest
 
     def region(self, preds: Array, threshold: float | Array, *, features: Array | None = None) -> Ellipsoids:
-        flat = as_tensor(preds, "preds").ndim == 1
-        preds, features = self._checked(preds, features)
-        thresholds = row_thresholds(threshold, len(preds), preds.device).contiguous()
-        shared = self.covariance.shared
-        centers = preds.new_empty(preds.shape)
-        factors = preds.new_empty(min(len(preds), 1) if shared else len(preds), preds.shape[1], preds.shape[1])
+        preds = as_tensor(preds, "preds")
+        flat, (preds, features) = preds.ndim == 1, self._checked(preds, features)
+        (n, m), shared = preds.shape, self.covariance.shared
+        thresholds = row_thresholds(threshold, n, preds.device).contiguous()
+        centers, factors = preds.new_empty(n, m), preds.new_empty(min(n, 1) if shared else n, m, m)
         for rows, center, factor in self._chunks(preds, features):
-            centers[rows], factors[slice(1) if shared else rows] = center, factor
+            _rows_of(centers, rows).copy_(center)
+            (factors if shared else _rows_of(factors, rows)).copy_(factor)
         return Ellipsoids(centers, thresholds, factors, self._radial(preds), _flat=flat, **self._region_settings())
 
     def followed(self, preds: Array, target: Array) -> Self:
@@ -165,8 +165,9 @@ class EllipsoidScore(RegressionScore, kind="ellipsoid_score"):
         # The caller still holds one chunk's factors while the next are made.
         own = 8 * (4 * m * m + 8 * m + (0 if features is None else 2 * features.shape[1]))
         for rows in row_chunks(len(preds), own + covariance.bytes_per_row(preds.device), self.memory_budget):
-            shapes = covariance.shapes(preds[rows], None if features is None else features[rows].double())
-            yield rows, preds[rows] if shapes.shift is None else preds[rows] + shapes.shift, shapes.factor
+            some = _rows_of(preds, rows)
+            shapes = covariance.shapes(some, None if features is None else _rows_of(features, rows).double())
+            yield rows, some if shapes.shift is None else some + shapes.shift, shapes.factor
 
 
 def _refuse_too_many_targets(preds: Tensor) -> None:
@@ -175,3 +176,8 @@ def _refuse_too_many_targets(preds: Tensor) -> None:
             f"preds has {preds.shape[1]} targets, but an ellipsoid can have at most {MOST_TARGETS}: check that its "
             "shape is [rows, targets], or use CopulaScore"
         )
+
+
+def _rows_of(values: Tensor, rows: slice) -> Tensor:
+    # Most calls have one chunk, and for a single row the slicing would be a good part of the time.
+    return values if rows.stop - rows.start == values.shape[0] else values[rows]

@@ -56,6 +56,8 @@ class Ellipsoids(RegressionRegion):
     @property
     def radius(self) -> Tensor:
         """float64 `[B]`: the Mahalanobis distance of the boundary; inf for the whole space, and 0 where `empty`."""
+        if not self._radial.density:
+            return self.threshold.clamp(min=0)
         return self._radial.radius(self.threshold, self._lowest())
 
     def log_size(self) -> Tensor:
@@ -91,7 +93,7 @@ class Ellipsoids(RegressionRegion):
         return super().columns(options) | shape
 
     def _admits_nothing(self) -> Tensor:
-        return self._lowest() > self.threshold
+        return self._lowest() > self.threshold if self._radial.density else self.threshold < 0
 
     def _projected(self, weights: Tensor) -> Ends:
         """Gives wᵀ`center` ∓ `radius` · |Lᵀw| for weights `[B or 1, K, m]`."""
@@ -109,7 +111,8 @@ class Ellipsoids(RegressionRegion):
 
     def _reach(self) -> Tensor:
         deviations = self._of_factors(lambda factor: sum_columns(factor * factor).sqrt())
-        return (self.radius * (1 + _BOUNDS_MARGIN)).masked_fill(self._admits_nothing(), -math.inf)[:, None] * deviations
+        radius = (self.radius * (1 + _BOUNDS_MARGIN)).masked_fill_(self._admits_nothing(), -math.inf)
+        return radius.unsqueeze(1) * deviations
 
     def _holds(self, candidates: Tensor) -> Tensor:
         rows, n_candidates, m = candidates.shape
@@ -131,7 +134,7 @@ class Ellipsoids(RegressionRegion):
     def _of_factors(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """Applies `function` to the distinct factors, a chunk at a time."""
         chunks = row_chunks(len(self._shape), 64 * self._radial.m**2, self._memory_budget)
-        return torch.cat([function(self._shape[rows]) for rows in chunks or [slice(0)]])
+        return torch.cat([function(self._shape[rows]) for rows in chunks]) if chunks[1:] else function(self._shape)
 
 
 def _lengths_above_directions(factor: Tensor) -> Tensor:

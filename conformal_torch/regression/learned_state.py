@@ -1,6 +1,7 @@
 """Moves and stores what a fit has learned."""
 
 import copy
+import operator
 from typing import Any, Self
 
 import torch
@@ -13,9 +14,12 @@ class LearnedState(Storable):
     """An object whose attributes hold what a fit has learned. By default they are stored, and are its arguments."""
 
     def to(self, device: torch.device | str) -> Self:
-        """Makes a shallow copy whose tensors are on `device`, also those in lists and in other such objects."""
+        """Gives self if its tensors are on `device`, also those in lists and in other such objects, or else a copy."""
+        changed = {name: new for name, value in vars(self).items() if (new := _moved(value, device)) is not value}
+        if not changed:
+            return self
         moved = copy.copy(self)
-        vars(moved).update({name: _moved(value, device) for name, value in vars(self).items()})
+        vars(moved).update(changed)
         return moved
 
     def state(self) -> State:
@@ -28,5 +32,9 @@ class LearnedState(Storable):
 
 def _moved(value: Any, device: torch.device | str) -> Any:
     if isinstance(value, list):
-        return [_moved(item, device) for item in value]
-    return value.to(device) if isinstance(value, Tensor | LearnedState) else value
+        items = [_moved(item, device) for item in value]
+        return value if all(map(operator.is_, items, value)) else items
+    return value.to(device) if isinstance(value, _MOVABLE) else value
+
+
+_MOVABLE = (Tensor, LearnedState)

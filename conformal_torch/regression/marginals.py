@@ -66,7 +66,8 @@ class Marginals(LearnedState, kind="marginals"):
     def _segment(self, level: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Finds the levels `[B, 1]` and the sizes `[B, m]` of the knots on either side of each level."""
         above = torch.searchsorted(self.levels, level.contiguous(), right=True).clamp_(1, len(self.levels) - 1)
-        return self.levels[above - 1, None], self.levels[above, None], self.knots.T[above - 1], self.knots.T[above]
+        below, levels, knots = above - 1, self.levels.unsqueeze(1), self.knots.T
+        return levels[below], levels[above], knots[below], knots[above]
 
 
 def _kept_ranks(n: int) -> Tensor:

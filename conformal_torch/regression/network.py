@@ -90,7 +90,7 @@ class Network(LearnedState, kind="network"):
         values = self.scaling(inputs)
         for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             values = values.clamp(0 if layer else -_LARGEST_ACTIVATION, _LARGEST_ACTIVATION)
-            values = (values / _ACTIVATION_STEP).round_().mul_(_ACTIVATION_STEP) @ weight + bias
+            values = (values.div_(_ACTIVATION_STEP).round_().mul_(_ACTIVATION_STEP) @ weight).add_(bias)
         return values
 
     def state(self) -> State:
@@ -114,7 +114,7 @@ def train_network(inputs: Tensor, residuals: Tensor, outputs: int, loss: Loss, t
     is in float64, which neither autocast nor TF32 touches, and draws nothing from the global random state.
     """
     with torch.inference_mode(False), torch.enable_grad(), _one_thread():
-        generator = torch.Generator().manual_seed(training.seed)
+        generator = torch.Generator("cpu").manual_seed(training.seed)
         rows = _shuffled(len(inputs), generator)[:_MOST_ROWS].sort().values.to(inputs.device)
         inputs, residuals = inputs[rows], residuals[rows]
         scaling = InputScaling.of(inputs)

@@ -7,9 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_FEW_VALUES = 4096
+
 
 def sum_columns(values: Tensor) -> Tensor:
     """Sums over the last dimension, in one order: that of `torch.sum` changes with the other dimensions."""
+    if values.is_cpu and values.numel() <= _FEW_VALUES:
+        return values.cumsum(dim=-1).select(-1, -1).contiguous()  # The same order, in one call.
     total = values[..., 0].clone()
     for column in values.unbind(dim=-1)[1:]:
         total += column
