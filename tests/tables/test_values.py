@@ -97,7 +97,7 @@ def test_ids_may_be_asked_for_twice(tmp_path):
     ],
 )
 def test_known_labels(tmp_path, cell):
-    path = save(tmp_path, as_jsonl([{"labels": cell}, {"labels": None}]))
+    path = save(tmp_path, as_jsonl([{"labels": cell}, {"labels": []}]))
     assert read(path, "labels", None, KNOWN) == [["Conflict, Critical", "NA"], []]
     assert read(path, "indicators", KNOWN) == [[True, False, False, True], [False] * 4]
 

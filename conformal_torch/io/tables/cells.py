@@ -19,6 +19,7 @@ _UNSEEN = _INVISIBLE + "".join(filter(str.isspace, map(chr, range(0x3001))))
 # Undoes what autocorrection does to quotes and hyphens.
 _AS_TYPED = str.maketrans("‘’“”‐–—", "''\"\"---", _INVISIBLE)
 _HALF_CHARACTERS = re.compile("[\ud800-\udfff]")
+_UNKNOWN = re.compile(r"#?n/a|na|<na>|nan|null|\?|\\n|[-−]1(?:00)?(?:[.,]0*)?(?:e\+00)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Unreadable:
     """A cell that has no value to give, such as a spreadsheet's `#N/A`."""
 
     cause: str
+
+
+NOT_AVAILABLE = Unreadable("the spreadsheet error #N/A")
 
 
 class PaddedNumber(float):
@@ -36,6 +40,17 @@ class PaddedNumber(float):
 
 def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
+
+
+def is_null(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_unknown(value: object) -> bool:
+    """Whether a value that should be a label says that nobody knows it, as null, `NA`, -1 and -100 do."""
+    if isinstance(value, str):
+        return bool(_UNKNOWN.fullmatch(value))
+    return is_null(value) or value in (-1, -100, ABSENT, NOT_AVAILABLE)
 
 
 def filled(cells: Sequence[object]) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from conformal_torch.io.tables.cells import as_text, folded
 from conformal_torch.io.tables.errors import TableError, listed, shown, suggestion
+from conformal_torch.io.tables.header import usual_names
 from conformal_torch.io.tables.raw_table import RawTable
 
 Spec = str | Sequence[str]
@@ -56,6 +57,13 @@ class ColumnFinder:
             raise self.missing(found, advice)
         return found
 
+    @property
+    def header_advice(self) -> str:
+        """A sentence for a message about a missing column, if the header may be a row of data."""
+        looks_like_data = any(re.fullmatch(r"[-+\d.,eE]*\d|.{50,}|.*[;\[].*", name, re.DOTALL) for name in self.columns)
+        in_doubt = self.raw.header_number is not None and (looks_like_data or not usual_names(self.columns))
+        return "If the file has no header, name its columns with --columns" if in_doubt else ""
+
     def missing(self, name: str, advice: str = "") -> TableError:
         raw, names = self.raw, self.columns
         if not names:
@@ -68,7 +76,7 @@ class ColumnFinder:
             sentences.append("If the header is elsewhere, give --header-row")
         if raw.delimiter and len(names) == 1 and re.search(r"\W", names[0]):
             sentences.append("If that is several names, give --delimiter")
-        return TableError(". ".join([*sentences, advice] if advice else sentences))
+        return TableError(". ".join(filter(None, [*sentences, advice, self.header_advice])))
 
     def _find(self, spec: Spec) -> Selection | str:
         """The columns, or the part of `spec` that names none."""

@@ -1,25 +1,75 @@
-"""Reads CSV and TSV. The standard library splits the cells, because it alone lets an error name its line."""
+"""Reads CSV and TSV. The standard library splits irregular rows, because it alone lets an error name its line."""
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
 from conformal_torch.io.tables.cells import extent, filled
 from conformal_torch.io.tables.errors import TableError
-from conformal_torch.io.tables.header import find_header, load_below_header, usual_names
-from conformal_torch.io.tables.limits import HEAD_ROWS, MAX_ROW_CHARACTERS, row_too_long
+from conformal_torch.io.tables.header import find_header, has_row_names, load_below_header, usual_names
+from conformal_torch.io.tables.limits import BATCH_CHARACTERS, HEAD_ROWS, MAX_ROW_CHARACTERS, row_too_long
 from conformal_torch.io.tables.lines import Lines
-from conformal_torch.io.tables.raw_table import RawTable, Record
+from conformal_torch.io.tables.options import FormatOptions
+from conformal_torch.io.tables.raw_table import Block, RawTable, Record, take
 
 _DELIMITERS = "\t,;|"
 _SPELLED = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
 _KEPT_AS_TEXT = re.compile(r'="([^"]*)"')
-_QUOTED_WITH_BACKSLASHES = r'"(?:[^"\\]++|\\.)*+"'
-_QUOTED = r'"(?:[^"]++|"")*+"'
+_QUOTED_WITH_BACKSLASHES = r'"(?>(?:[^"\\]++|\\.)*)"'
+_QUOTED = r'"(?>(?:[^"]++|"")*)"'
+_QUOTED_AND_SPACED = re.compile(r'"[^"]*"( "[^"]*")+\s*')
+_LEAST_FOR_PYARROW = 50_000
+"""Fewer characters than this in a batch are not worth the call, or the import."""
 
 
-def read_delimited(lines: Lines, delimiter: str | None, header_row: int | None) -> RawTable:
+class _DelimitedTable(RawTable):
+    """Tries each batch with pyarrow first. A batch with anything irregular is read row by row."""
+
+    def __init__(self, lines: Lines, delimiter: str, options: FormatOptions) -> None:
+        super().__init__(lines.name, "line", delimiter)
+        self._lines, self._delimiter = lines, delimiter
+        self._body = load_below_header(self, _records(lines, delimiter), options)
+
+    def blocks(self, rows: int) -> Iterator[Block]:
+        waiting = list(islice(self._records, len(self.head.numbers)))
+        done = 0  # The last line of the rows so far, if it is known.
+        while True:
+            if block := self._regular_block(waiting, done, rows):
+                waiting, done = [], block.numbers[-1]
+            elif taken := take(chain(waiting, self._records), rows):
+                block, waiting, done = Block(taken), waiting[len(taken) :], taken[-1].number
+            else:
+                return
+            yield block
+
+    def _regular_block(self, waiting: list[Record], done: int, rows: int) -> Block | None:
+        if self._lines.is_live:
+            return None
+        first = waiting[0].number if waiting else done + 1
+        lines = [record.line for record in waiting]
+        # Only where the row-by-row reader holds nothing that it has not given yet.
+        if len(lines) >= rows or not all(lines) or first + len(lines) != self._lines.number + 1:
+            return None
+        if (characters := sum(map(len, lines))) > BATCH_CHARACTERS:
+            return None
+        coming = self._lines.peek(rows - len(lines), characters)
+        lines += coming
+        characters += sum(map(len, coming))
+        if characters < _LEAST_FOR_PYARROW or self._lines.has_failed:
+            return None
+        from conformal_torch.io.tables.regular_csv import regular_block
+
+        block = regular_block(lines, first, len(self.columns), self._delimiter)
+        if block is None or not self._body.admit(block.cells([0])):
+            return None
+        self._lines.skip(len(coming))
+        return block
+
+
+def read_delimited(lines: Lines, options: FormatOptions) -> RawTable:
+    delimiter, header_row = options.delimiter, options.header_row
     # The module's own limit of 128 KiB is below a long document. Ours is applied in `_records`.
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
     if hint := _EXCEL_HINT.fullmatch("".join(lines.peek(1))):
@@ -27,32 +77,37 @@ def read_delimited(lines: Lines, delimiter: str | None, header_row: int | None) 
         delimiter = delimiter or hint[1]
     if delimiter is None:
         skipped = max((header_row or 0) - 1 - lines.number, 0)
-        sample = lines.peek(skipped + HEAD_ROWS)[skipped:]
-        delimiter = max(_DELIMITERS, key=lambda candidate: _fit(sample, candidate))
+        sample = lines.peek(skipped + HEAD_ROWS, needed=options.first_rows)[skipped:]
+        from_r = bool(sample) and _QUOTED_AND_SPACED.fullmatch(sample[0])  # As `write.table` writes by default.
+        delimiter = max(_DELIMITERS + " " * bool(from_r), key=lambda each: _fit(sample, each, options.columns))
     delimiter = _SPELLED.get(delimiter.lower(), delimiter)
     if len(delimiter) != 1 or delimiter in '"\r\n':
         raise TableError(f"--delimiter must be one character or 'tab', but is {delimiter!r}")
-    return load_below_header(RawTable(lines.name, "line", delimiter), _records(lines, delimiter), header_row)
+    return _DelimitedTable(lines, delimiter, options)
 
 
-def _fit(sample: list[str], delimiter: str) -> tuple[bool, bool, float, int]:
+def _fit(sample: list[str], delimiter: str, names: Sequence[str] | None) -> tuple[bool, bool, float, int]:
     """Ranks a delimiter by whether it gives a header, and rows as long as that header."""
     rows = [row for row in csv.reader(sample, delimiter=delimiter, skipinitialspace=True) if any(map(str.strip, row))]
     if not rows:
         return False, False, 0.0, 0
-    position = find_header(rows)
+    if names is not None:
+        rows.insert(0, list(names))
+    elif has_row_names(rows, delimiter, all(line.startswith('"') for line in sample[:2])):
+        rows[0].insert(0, "")
+    position = 0 if names else find_header(rows)
     header = rows[position]
     width = extent(header)
     agreeing = sum(extent(row) <= width <= len(row) for row in rows[position:])
     splits = width > 1 and 2 * agreeing >= len(rows) - position
-    return usual_names(header) > 0, splits, agreeing / len(rows), filled(header)
+    return usual_names(header) > 0, splits, agreeing / len(rows), filled(rows[1] if names else header)
 
 
 def _records(lines: Lines, delimiter: str) -> Iterator[Record]:
     """Yields the rows as text. A stray quote never swallows the rows after it."""
     mark = re.escape(delimiter)
     cell = rf'(?: *+{_QUOTED}[^\S{mark}\r\n]*+|(?! *")[^{mark}\r\n]*+)'
-    well_quoted = re.compile(rf"{cell}(?:{mark}{cell})*+[\r\n]*")
+    well_quoted = re.compile(rf"{cell}(?>(?:{mark}{cell})*)[\r\n]*")
     raw: list[str] = []
 
     def remembered() -> Iterator[str]:
@@ -79,12 +134,13 @@ def _records(lines: Lines, delimiter: str) -> Iterator[Record]:
             again = raw[1:][-1:]
             lines.put_back(again)
             for offset, line in enumerate(raw[: len(raw) - len(again)]):
-                yield Record(number + offset, _split_literally(line, delimiter, lines.name, number + offset), len(line))
+                cells = _split_literally(line, delimiter, lines.name, number + offset)
+                yield Record(number + offset, cells, len(line), pauses=lines.pauses())
             reader = start()
         else:
             if '="' in text:  # How exports stop a spreadsheet from dropping the zeros of an id.
                 cells = [kept[1] if (kept := _KEPT_AS_TEXT.fullmatch(cell)) else cell for cell in cells]
-            yield Record(number, cells, len(text))
+            yield Record(number, cells, len(text), text if len(raw) == 1 else "", lines.pauses())
         raw.clear()
 
 

@@ -10,15 +10,18 @@ from statistics import multimode
 from typing import Any
 
 from conformal_torch.io.tables import asrs
-from conformal_torch.io.tables.body import body
+from conformal_torch.io.tables.body import Body
 from conformal_torch.io.tables.cells import Unreadable, as_text, extent, filled, folded, is_blank
 from conformal_torch.io.tables.errors import TableError
 from conformal_torch.io.tables.limits import HEAD_ROWS, check_columns
+from conformal_torch.io.tables.options import FormatOptions
 from conformal_torch.io.tables.raw_table import RawTable, Record, take
 
 _COLUMNS_SEEN = 200
+_ROW_NAME = re.compile(r"\d+|[^\W\d]\S*")
 _USUAL_NAME = re.compile(
-    r"id|acn|text|title|abstract|labels?|categories|group|(logits?|probs?|probabilit(y|ies)|preds?|targets?)(_\S+)?"
+    r"id|acn|text|title|abstract|labels?|categories|group|y_(pred|true|test)(_\S+)?"
+    r"|(logits?|probs?|probabilit(y|ies)|preds?|targets?)(_\S+)?"
 )
 
 
@@ -70,8 +73,24 @@ def _names(cells: Sequence[Any]) -> list[str]:
     return ["" if isinstance(cell, Unreadable) else as_text(cell) for cell in cells]
 
 
-def load_below_header(table: RawTable, records: Iterator[Record], header_row: int | None) -> RawTable:
+def has_row_names(rows: Sequence[Sequence[str]], delimiter: str, quoted: bool) -> bool:
+    """Whether each row begins with a name that the header has no cell for, as R's `write.table` writes them.
+
+    R quotes the header and the names by default. Without `quoted`, a stray delimiter in each row looks the same.
+    """
+    header, rows = rows[0], rows[1:]
+    if not all(header) or {len(row) for row in rows} != {len(header) + 1} or not any(row[-1].strip() for row in rows):
+        return False
+    names = {row[0] for row in rows}
+    # A header that stands below a title of one cell less has no numbers, and a table with an id has no row names.
+    is_data = any(re.fullmatch(r"-?[\d.,]+", cell) for cell in rows[0]) and folded(header[0]) not in ("id", "text")
+    plain = delimiter in "\t " and is_data and all(map(_ROW_NAME.fullmatch, names))
+    return len(names) == len(rows) and ((quoted and not usual_names(rows[0])) or plain)
+
+
+def load_below_header(table: RawTable, records: Iterator[Record], options: FormatOptions) -> Body:
     """Gives `table` its columns and rows. The `records` come from a sheet unless it has a delimiter."""
+    header_row = options.header_row
     records = (record for record in records if not all(map(is_blank, record.cells)))
     above: list[Record] = []
     if header_row is not None:
@@ -80,19 +99,53 @@ def load_below_header(table: RawTable, records: Iterator[Record], header_row: in
                 records = chain([record], records)
                 break
             above = [record]
-    head = take(records, HEAD_ROWS, at_least=3)
+    # A header and a row are all that a pipe may send before it waits for an answer.
+    head = take(records, HEAD_ROWS, at_least=options.first_rows if options.live else 3)
     if header_row is not None and (not head or head[0].number != header_row):
         raise TableError(f"{table.place(header_row)}: is empty, but --header-row names it as the header")
     if not head:
-        return table
+        return Body(table, [])
 
-    head = above + head
-    position = len(above) if header_row is not None else find_header([record.cells for record in head])
-    check_columns(len(head[position].cells), table.place(head[position].number))
-    header = head[position : position + 1]
-    columns = _names(header[0].cells)
+    if options.columns is not None:
+        header, below = _given_header(table, head, [as_text(name) for name in options.columns], header_row)
+    else:
+        header, below = _found_header(table, above + head, None if header_row is None else len(above))
+    if table.columns[:1] == [""]:  # Where pandas writes its index, and R its row names.
+        table.index = (0,)
+    body = Body(table, header)
+    table.load(body.rows(chain(below, records)))
+    return body
+
+
+def _given_header(
+    table: RawTable, head: list[Record], names: list[str], header_row: int | None
+) -> tuple[list[Record], list[Record]]:
+    """The header that `names` make, and the rows below it. They replace the file's own at `header_row`."""
+    table.columns, first = names, head[0]
+    if header_row is not None:
+        return [first._replace(cells=names), first], head[1:]
+    if list(map(folded, _names(first.cells))) == list(map(folded, names)):
+        return [first], head[1:]
+    if usual_names(first.cells) > 1:
+        raise TableError(
+            f"{table.place(first.number)}: is a header. Leave out --columns, or replace its names by also giving "
+            f"--header-row {first.number}"
+        )
+    return [first._replace(cells=names)], head
+
+
+def _found_header(table: RawTable, head: list[Record], position: int | None) -> tuple[list[Record], list[Record]]:
+    """The header's one or two rows, and the rows below it."""
+    rows = [record.cells for record in head]
+    quoted = all(record.line.startswith('"') for record in head[:2])
+    if table.delimiter and not position and has_row_names(rows, table.delimiter, quoted):
+        table.columns, table.header_number = ["", *_names(rows[0])], head[0].number
+        return head[:1], head[1:]
+    position = find_header(rows) if position is None else position
+    check_columns(len(rows[position]), table.place(head[position].number))
+    header, columns = head[position : position + 1], _names(rows[position])
     for upper in range(max(position - 1, 0), min(position + 1, len(head) - 1)):
-        sections, names = _names(head[upper].cells), _names(head[upper + 1].cells)
+        sections, names = _names(rows[upper]), _names(rows[upper + 1])
         if asrs.is_header(sections, names):
             header, position, columns = head[upper : upper + 2], upper + 1, asrs.column_names(sections, names)
             break
@@ -103,4 +156,4 @@ def load_below_header(table: RawTable, records: Iterator[Record], header_row: in
     elif table.delimiter == " " and columns[:1] == ["#"] and all(len(row.cells) < len(columns) for row in below):
         del columns[0]
     table.columns, table.header_number = columns, header[-1].number
-    return table.load(body(table, header, chain(below, records)))
+    return header, below

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 
 class SeenIds:
+    """The ids of the rows so far."""
+
     def __init__(self) -> None:
         # An empty name gives a private database that spills to a temporary file once it outgrows a small cache.
         self._database = sqlite3.connect("", check_same_thread=False)
@@ -13,6 +15,14 @@ class SeenIds:
 
     def add(self, ids: Sequence[str], numbers: Sequence[int]) -> tuple[int, int] | None:
         """The position of the first id that another row has, and the number of that row."""
+        try:
+            return self._add(ids, numbers)
+        except sqlite3.OperationalError as error:
+            raise OSError(
+                f"cannot keep the ids in a temporary file ({error}). Free some space, or set TMPDIR to another folder"
+            ) from None
+
+    def _add(self, ids: Sequence[str], numbers: Sequence[int]) -> tuple[int, int] | None:
         added = self._database.executemany("INSERT OR IGNORE INTO seen VALUES (?, ?)", zip(ids, numbers, strict=True))
         if added.rowcount < len(ids):
             for position, (name, number) in enumerate(zip(ids, numbers, strict=True)):

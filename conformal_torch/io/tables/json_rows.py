@@ -17,7 +17,9 @@ _DECODER = json.JSONDecoder(strict=False)
 
 def read_json_lines(lines: Lines) -> RawTable:
     records = (
-        Record(lines.number, [_decode(line, lines.name, lines.number)], len(line)) for line in lines if line.strip()
+        Record(lines.number, [_decode(line, lines.name, lines.number)], len(line), pauses=lines.pauses())
+        for line in lines
+        if line.strip()
     )
     return _keyed(RawTable(lines.name, "line"), records)
 
@@ -56,6 +58,8 @@ def _keyed(table: RawTable, records: Iterator[Record]) -> RawTable:
         row = record.cells[0]
         if not isinstance(row, dict):
             raise TableError(f"{table.place(record.number)}: holds {shown(row)}, not an object with named values")
+        if isinstance(row.get("data"), dict) and isinstance(row.get("annotations"), list):
+            return row["data"] | row  # Label Studio keeps the columns that it was given one level down.
         return row
 
     head = take(records, HEAD_ROWS)
@@ -69,7 +73,8 @@ def _keyed(table: RawTable, records: Iterator[Record]) -> RawTable:
         row = keyed(record)
         respelled = {folded(key): value for key, value in row.items() if key not in keys}
         cells = [row[key] if key in row else respelled.get(form, ABSENT) for key, form in keys.items()]
-        return Record(record.number, cells, max(record.characters, len(cells)))
+        return Record(record.number, cells, max(record.characters, len(cells)), pauses=record.pauses)
 
+    table.has_nulls = True
     table.columns = [as_text(key) for key in keys]
     return table.load(map(aligned, chain(head, records)))

@@ -1,163 +1,141 @@
-"""Labels from a list, a joined string or 0/1 cells."""
+"""Reads a row's labels from one cell: a list, a joined string, a 0/1 vector or a labelling tool's object."""
 
 import ast
 import json
 import re
-from collections import defaultdict
+import warnings
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import compress
 from typing import Any
 
 from conformal_torch.io.tables import asrs
-from conformal_torch.io.tables.cells import as_text, folded, unexpected
-from conformal_torch.io.tables.errors import CellError, listed, shown, suggestion
+from conformal_torch.io.tables.cells import as_text, folded, is_blank, is_unknown, unexpected
+from conformal_torch.io.tables.errors import CellError, shown
+from conformal_torch.io.tables.label_objects import flattened
+from conformal_torch.io.tables.marks import ON, mark_of
 from conformal_torch.io.tables.printed import STRING, unwrapped
+from conformal_torch.io.tables.vocabulary import CLASS_NUMBER, Vocabulary
 
 # A comma comes last, because names contain commas far more often than the others.
 _SEPARATORS = (";", "；", "|", "\n", ",", "，", "、")
-_STRING_LIST = re.compile(rf"(?:(?:{STRING})[\s,]*+)++")
+_OTHER_SEPARATOR = re.compile(r"[#/+&~^\\\t]+")
+_STRING_LIST = re.compile(rf"(?>(?:(?:{STRING})[\s,]*+)+)")
 _DICTIONARY = re.compile(rf"\[?\{{(?:{STRING})\s*:")
-_ON = re.compile(r"1(?:[.,]0+)?(?:e\+00)?|true|t|yes|y|[x×✓✔☑✅]\ufe0f?", re.IGNORECASE)
-_OFF = re.compile(r"0(?:[.,]0+)?(?:e\+00)?|false|f|no|n|[-–☐]?", re.IGNORECASE)
 _REMEMBERED_CELLS, _LONGEST_REMEMBERED = 4096, 1000
-_NOTHING = ("none", "nan", "na", "n/a", "null", "-")
-
-
-@lru_cache(_REMEMBERED_CELLS)
-def _mark(text: str) -> bool | None:
-    return True if _ON.fullmatch(text) else False if _OFF.fullmatch(text) else None
-
-
-def is_on(value: Any) -> bool:
-    """Whether a cell of a 0/1 column is marked. People mark the ones and leave the rest empty."""
-    if (mark := _mark(as_text(value))) is None:
-        raise unexpected(value, "0 or 1")
-    return mark
-
-
-def are_marks(cells: Sequence[Any]) -> bool:
-    """Whether these could be the cells of a label's 0/1 column."""
-    try:
-        return sum(map(is_on, cells)) > 0
-    except CellError:
-        return False
-
-
-def is_name(value: Any) -> bool:
-    """Whether a cell holds a word, and so belongs to no 0/1 column."""
-    text = as_text(value) if isinstance(value, str) else ""
-    return any(map(str.isalpha, text)) and _mark(text) is None
-
-
-class Vocabulary:
-    """The labels that a model knows, found exactly or else in another letter case."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = list(names)
-        self.index = {name: position for position, name in enumerate(self.names)}
-        self._most_parts = cache(lambda separator: 1 + max((name.count(separator) for name in self.names), default=0))
-        self._alike: dict[str, list[str]] = defaultdict(list)
-        for name in self.names:
-            self._alike[folded(name)].append(name)
-
-    def find(self, name: str) -> str | None:
-        if name in self.index:
-            return name
-        alike = self._alike.get(folded(name), [])
-        return alike[0] if len(alike) == 1 else None
-
-    def require(self, name: str) -> str:
-        found = self.find(name)
-        if found is None:
-            advice = suggestion(name, self.names) or f". The model's outputs are for {listed(self.names, 5)}"
-            if name.lower() in _NOTHING:
-                advice = ". For no labels, leave the cell empty"
-            elif name.isdigit() and not any(map(str.isdigit, self.names)):
-                advice = f". Labels go by name, such as {listed(self.names, 3)}"
-            raise CellError(f"holds the unknown label {shown(name)}{advice}")
-        return found
-
-    def parse(self, text: str, separator: str) -> list[str]:
-        """Splits at `separator`, except inside a known name. Unknown parts are returned as they are."""
-        parts = text.split(separator)
-        names, start = [], 0
-        while start < len(parts):
-            ends = range(min(start + self._most_parts(separator), len(parts)), start + 1, -1)
-            end = next((end for end in ends if self.find(separator.join(parts[start:end]).strip())), start + 1)
-            names.append(separator.join(parts[start:end]).strip())
-            start = end
-        return [name for name in names if name]
 
 
 class LabelReader:
-    """Reads the cells of one label column."""
+    """Reads the cells of one label column.
 
-    def __init__(self, known: Vocabulary | None, separator: str | None, *, is_asrs: bool) -> None:
-        self._known = known
-        self._given = separator
+    `classes` are the names that the file gives to its class numbers. With `others`, a label that is not `known` is
+    kept instead of refused.
+    """
+
+    def __init__(
+        self, known: Vocabulary | None, separator: str | None, classes: list[str] | None, *, others: bool, is_asrs: bool
+    ) -> None:
+        self._known, self._given, self._others, self._is_asrs = known, separator, others, is_asrs
+        # A model without names of its own, such as one with LABEL_0 and LABEL_1, takes the numbers as they are.
+        self._classes = classes if not known or any(map(known.find, classes or ())) else None
         self._learned: str | None = None
         self._spellings: dict[str, str] = {}
-        self._pairs_are_vectors: bool | None = None
-        self._is_asrs = is_asrs
+        self._pairs_are_vectors = self._writes_zeros = False
         # A column repeats its combinations. What a cell means may change once, when the separator is learned.
         self._remembered = lru_cache(_REMEMBERED_CELLS)(lambda text, _separator: self._names(text))
+        self.has_lists = False
+        """Whether a cell so far was a list or an object. A program then wrote the names, and meant each as it is."""
+
+    def start(self, head: Sequence[Any]) -> None:
+        """Learns from the first rows whether the cells are 0/1 vectors."""
+        self.learn(head)
+        numbers: list[list[Any]] = []
+        for value in head:
+            try:
+                entries = self._entries(value)
+                if not is_blank(value) and all(
+                    CLASS_NUMBER.fullmatch(as_text(entry)) or isinstance(entry, bool) for entry in entries
+                ):
+                    numbers.append(entries)
+            except CellError:
+                pass  # `one` reports it, with its row.
+        # [0, 1] may give the classes 0 and 1, or mark the second of two. Vectors all have the same length.
+        self._pairs_are_vectors = all(len(entries) == 2 and _is_vector(entries) for entries in numbers)
+        self._writes_zeros = any(self._is_marks(entries) and 0 in map(int, entries) for entries in numbers)
 
     def learn(self, values: Sequence[Any]) -> None:
         """Without known labels, a column has one separator: the least ambiguous that its first joined cells hold."""
         if self._learned is None and self._known is None:
             texts = [unwrapped(as_text(value)) for value in values if isinstance(value, str)]
-            joined = "".join(text for text in texts if not _is_bracketed(text))
+            joined = "".join(text for text in texts if not _is_bracketed(text) and not _DICTIONARY.match(text))
             self._learned = next((separator for separator in _SEPARATORS if separator in joined), None)
-        if self._pairs_are_vectors is None:
-            # [0, 1] may name the labels 0 and 1, or mark the second of two. Vectors all have the same length.
-            numbered = self._known is None or "0" in self._known.index
-            self._pairs_are_vectors = not numbered or all(map(self._is_pair, values))
 
-    def _is_pair(self, value: Any) -> bool:
-        try:
-            entries = self._entries(value)
-        except CellError:
-            return False  # `one` reports it, with its row.
-        return len(entries) == 2 and _is_vector(entries)
-
-    def _entries(self, value: Any) -> list[Any]:
-        return value if isinstance(value, list) else self._split(unwrapped(as_text(value)))
-
-    def one(self, value: Any) -> tuple[str, ...]:
+    def one(self, value: Any) -> tuple[str, ...] | None:
+        """The names in a cell, or None if they are unknown."""
         is_short_text = isinstance(value, str) and len(value) <= _LONGEST_REMEMBERED
         return self._remembered(value, self._learned) if is_short_text else self._names(value)
 
-    def _names(self, value: Any) -> tuple[str, ...]:
+    def _names(self, value: Any) -> tuple[str, ...] | None:
         entries = self._entries(value)
-        if _is_vector(entries) and (len(entries) != 2 or self._pairs_are_vectors):
-            if (
-                self._known
-                and len(entries) == len(self._known.names)
-                and (len(entries) > 1 or self._known.names != ["0"])
-            ):
+        if any(map(self._is_unknown, entries)) or (self._writes_zeros and is_blank(value)):
+            return None
+        if self._is_marks(entries):
+            if self._known and len(entries) == len(self._known.names):
                 return tuple(compress(self._known.names, map(int, entries)))
-            if len(entries) > 1:
-                cause = f"there are {len(self._known.names)} labels" if self._known else "nothing names the labels"
-                raise CellError(f"holds {len(entries)} zeros and ones, but {cause}")
+            cause = f"there are {len(self._known.names)} labels" if self._known else "nothing names the labels"
+            raise CellError(f"holds {len(entries)} zeros and ones, but {cause}")
         names = [name for name in map(as_text, entries) if name]
         if self._known:
-            names = list(map(self._known.require, names))
-        elif isinstance(value, str) and not _is_bracketed(unwrapped(as_text(value))):
+            names = [self._known.require(name, others=self._others) for name in names]
+        elif isinstance(value, str) and not self.has_lists:
             # People vary the case and the spaces of what they type. A program that wrote a list meant it.
             names = [self._spellings.setdefault(folded(name), " ".join(name.split())) for name in names]
         return tuple(dict.fromkeys(names))
+
+    def _is_unknown(self, entry: Any) -> bool:
+        if self._known:
+            return is_unknown(entry) and not (isinstance(entry, str | int) and self._known.find(str(entry)))
+        # With no names to go by, only the whole column shows whether a word such as NA is a label.
+        return is_unknown(entry) and not (isinstance(entry, str) and entry.isalpha())
+
+    def _is_marks(self, entries: list[Any]) -> bool:
+        if len(entries) == 1:
+            return (
+                _is_vector(entries)
+                and self._known is not None
+                and len(self._known.names) == 1
+                and "0" not in self._known.index
+            )
+        return _is_vector(entries) and (len(entries) > 2 or self._pairs_are_vectors)
+
+    def _entries(self, value: Any) -> list[Any]:
+        if isinstance(value, list | dict):
+            self.has_lists, entries = True, value
+        elif not isinstance(value, str) and is_unknown(value):
+            return [value]
+        else:
+            entries = self._split(unwrapped(as_text(value)))
+        flat = flattened(entries, self._known.names if self._known else ())
+        return list(map(self._class_name, flat)) if self._classes else flat
+
+    def _class_name(self, entry: Any) -> Any:
+        classes = self._classes or []
+        if (number := CLASS_NUMBER.fullmatch(str(entry))) and int(number[1]) >= len(classes):
+            raise CellError(f"holds the class number {entry}, but the file names {len(classes)} classes")
+        return classes[int(number[1])] if number else entry
 
     def _split(self, text: str) -> list[Any]:
         if not text:
             return []
         if self._known and self._known.find(text):
             return [text]
-        if _is_bracketed(text):
-            return _written_list(text)
-        if _STRING_LIST.fullmatch(text):
-            return _written_list(f"[{text}]")
-        if _DICTIONARY.match(text) or text.startswith(("['", '["')):  # A list that gets here was cut short.
+        if _DICTIONARY.match(text):
+            self.has_lists = True
+            return _written_objects(text)
+        if _is_bracketed(text) or _STRING_LIST.fullmatch(text):
+            self.has_lists = True
+            return _written_list(text if _is_bracketed(text) else f"[{text}]")
+        if text.startswith(("['", '["')):  # A list that gets here was cut short.
             raise unexpected(text, "a whole list of names")
         if self._given:
             return self._known.parse(text, self._given) if self._known else text.split(self._given)
@@ -185,6 +163,13 @@ class LabelReader:
                     return names
                 if separator != " " or any(map(known.find, names)):
                     readings.append(names)
+        for separator in dict.fromkeys(_OTHER_SEPARATOR.findall(text[:_LONGEST_REMEMBERED])):
+            if (
+                (names := known.parse(text, separator))
+                and all(map(known.find, names))
+                and not CLASS_NUMBER.fullmatch(names[0])
+            ):
+                return names
         mixed = [name for name in map(str.strip, re.split(f"[{''.join(_SEPARATORS)}]", text)) if name]
         return mixed if not readings or all(map(known.find, mixed)) else readings[0]
 
@@ -203,8 +188,24 @@ def _is_bracketed(text: str) -> bool:
     return not inner or bool(_STRING_LIST.fullmatch(inner)) or (text[0] != "(" and text[-1] not in inner)
 
 
+def _literal(text: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # About backslashes that escape nothing.
+        return ast.literal_eval(text)
+
+
+def _written_objects(text: str) -> list[Any]:
+    """Reads an object, or a list of them, as JSON or Python prints it."""
+    for parse in json.loads, _literal:
+        try:
+            value = parse(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        return value if isinstance(value, list) else [value]
+    raise unexpected(text, "a whole list of names")
+
+
 def _written_list(text: str) -> list[Any]:
-    """A list as JSON, Python, NumPy or PostgreSQL prints it."""
+    """Reads a list as JSON, Python, NumPy or PostgreSQL prints it."""
     inner = text[1:-1].strip()
     try:
         return list(json.loads(f"[{inner}]"))
@@ -213,11 +214,14 @@ def _written_list(text: str) -> list[Any]:
     if _STRING_LIST.fullmatch(inner):
         # One by one, as NumPy leaves out the commas and Python would then join the names.
         try:
-            return [ast.literal_eval(string) for string in re.findall(STRING, inner)]
+            return [_literal(string) for string in re.findall(STRING, inner)]
         except (ValueError, SyntaxError):
             raise unexpected(text, "a list of labels") from None
     marks = inner.replace(",", " ").split()
-    if set(marks) <= {"0", "1", "0.", "1.", "False", "True"}:
-        return [int(is_on(mark.rstrip("."))) for mark in marks]
+    written = [mark for mark in marks if mark != "None" and not is_unknown(mark)]
+    if written and set(written) <= {"0", "1", "0.", "1.", "False", "True"}:
+        return [int(mark_of(mark) == ON) for mark in written] + [None] * (len(marks) - len(written))
+    if all(map(str.isdecimal, marks)):
+        return marks
     entries = re.findall(rf"\s*({STRING}|[^,;]+)", inner)
     return [entry.strip().strip("'\"‘’“”") for entry in entries]

@@ -6,12 +6,17 @@ import io
 import zlib
 from collections import deque
 from collections.abc import Sequence
+from itertools import chain
 from typing import BinaryIO
 
 from conformal_torch.io.tables.errors import TableError
-from conformal_torch.io.tables.limits import BATCH_CHARACTERS, MAX_ROW_CHARACTERS, row_too_long
+from conformal_torch.io.tables.limits import BATCH_CHARACTERS, HEAD_ROWS, MAX_ROW_CHARACTERS, row_too_long
+from conformal_torch.io.tables.live_lines import LiveLines
+from conformal_torch.io.tables.unread import unread_format
 
 GZIP_ERRORS = EOFError, gzip.BadGzipFile, zlib.error
+# Seconds to wait for a pipe's next line: between rows, and at the start, where more rows help to find the header.
+_PATIENCE, _FIRST_PATIENCE = 0.002, 0.05
 
 
 class Lines:
@@ -27,6 +32,36 @@ class Lines:
         self.number = 0
         self.limit = MAX_ROW_CHARACTERS
         self._ahead: deque[str] = deque()
+        self._error: TableError | None = None
+        self._live: LiveLines | None = None
+
+    def go_live(self) -> None:
+        """From here on, notices when a pipe pauses."""
+        self._live = LiveLines(self.text, self.limit)
+
+    def close(self) -> None:
+        """Leaves the stream open, since it may be standard input. A live one is closed by its thread."""
+        if self._live:
+            self._live.close()
+        else:
+            self.text.detach()
+
+    @property
+    def is_live(self) -> bool:
+        return self._live is not None
+
+    def pauses(self) -> bool:
+        """Whether the lines come from a pipe that has no further row yet."""
+        try:
+            while self._live and not any(map(str.strip, self._ahead)):
+                if not self._live.has_arrived(_PATIENCE):
+                    return True
+                if len(self._ahead) > HEAD_ROWS or not self._read_ahead():
+                    break
+        except TableError as error:
+            self._error = error
+            return True
+        return False
 
     def __iter__(self) -> "Lines":
         return self
@@ -38,22 +73,53 @@ class Lines:
         self.number += 1
         return line
 
-    def peek(self, count: int) -> list[str]:
-        """Up to `count` of the coming lines."""
-        characters = 0
-        while len(self._ahead) < count and characters < BATCH_CHARACTERS and (line := self._read()):
-            self._ahead.append(line)
-            characters += len(line)
-        return list(self._ahead)[:count]
+    def peek(self, count: int, characters: int = 0, needed: int = 1) -> list[str]:
+        """Up to `count` of the coming lines, or fewer if they fill a batch that already has `characters`.
+
+        A line that cannot be read ends them. Its error is raised once it is reached, so errors come in order.
+        Once they have `needed` lines with text, a pause in a pipe ends them too.
+        """
+        lines: list[str] = []
+        try:
+            for line in chain(list(self._ahead), iter(self._read_ahead, "")) if count else ():
+                lines.append(line)
+                characters += len(line)
+                if len(lines) == count or characters > BATCH_CHARACTERS:
+                    break
+                if self._live:
+                    needed -= bool(line.strip())
+                    if needed < 1 and len(lines) == len(self._ahead) and not self._live.has_arrived(_FIRST_PATIENCE):
+                        break
+        except TableError as error:
+            self._error = error
+        return lines
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether `peek` has met a line that cannot be read."""
+        return self._error is not None
+
+    def skip(self, count: int) -> None:
+        """Passes over lines that `peek` gave."""
+        for _ in range(count):
+            self._ahead.popleft()
+        self.number += count
 
     def put_back(self, lines: Sequence[str]) -> None:
         self._ahead.extendleft(reversed(lines))
         self.number -= len(lines)
 
+    def _read_ahead(self) -> str:
+        if line := self._read():
+            self._ahead.append(line)
+        return line
+
     def _read(self) -> str:
+        if self._error:
+            raise self._error
         number = self.number + len(self._ahead) + 1
         try:
-            line = self.text.readline(self.limit + 1)
+            line = self._live.read() if self._live else self.text.readline(self.limit + 1)
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):
                 number += error.object[: error.start].count(b"\n")  # Text is decoded some lines ahead.
@@ -67,6 +133,8 @@ class Lines:
         return line
 
     def _undecodable(self, number: int) -> TableError:
+        if named := unread_format(self.name):
+            return named
         return TableError(
             f"{self.name}, line {number}: is not {self.text.encoding.removesuffix('-sig')} text. Name the file's "
             "encoding, such as --encoding cp1252 for a CSV file from Excel on Windows, or --encoding utf-16 for its "

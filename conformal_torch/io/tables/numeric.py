@@ -1,5 +1,6 @@
 """Numbers as they are stored or typed, with a decimal point or a decimal comma."""
 
+import datetime
 import math
 import re
 import unicodedata
@@ -9,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from conformal_torch.io.tables.cells import as_text, unexpected
+from conformal_torch.io.tables.cells import NOT_AVAILABLE, as_text, unexpected
 from conformal_torch.io.tables.errors import CellError, shown
 from conformal_torch.io.tables.printed import unwrapped
-from conformal_torch.io.tables.raw_table import RawTable
+from conformal_torch.io.tables.raw_table import ABSENT, RawTable
 
 _EMPTY = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "<na>", "\\n"}
 _WORDS = {"true": 1.0, "false": 0.0}
@@ -22,6 +23,7 @@ _INDIAN_GROUPS = re.compile(r"[-+]?[1-9]\d?(?:,\d\d)+,\d{3}(?:\.\d*)?")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}%?")
 _DECIMAL_COMMA = re.compile(r"-?\d+,(?!\d{3}$)\d+")
 _ACCOUNTING_NEGATIVE = re.compile(r"\((\d[^()]*)\)|(\d.*)-")
+_WORD_OR_DATE = re.compile(r"^\W*[^\W\d]|^\d+[-/.]\d+[-/]\d|^\d+:\d")
 _OTHER = {".": ",", ",": "."}
 _WRITTEN_WITH = {
     mark: re.compile(
@@ -84,7 +86,7 @@ class NumberReader:
 
     def one(self, value: Any) -> float:
         """Reads one value, which is NaN if the cell is empty."""
-        if value is None:
+        if value in (None, ABSENT, NOT_AVAILABLE):
             return math.nan
         if isinstance(value, int | float | Decimal):
             return float(Decimal(value))  # Through Decimal, where a huge integer becomes infinite and does not raise.
@@ -122,6 +124,16 @@ class NumberReader:
 def _hundredth(plain: str) -> float:
     """Divides by 100 and rounds once, so that 12.3% is the same number as 0.123."""
     return float(plain) / 100 if "e" in plain.lower() else float(plain + "e-2")
+
+
+def may_be_numbers(value: Any) -> bool:
+    """Whether a cell is meant as one or more numbers, however badly it is written, and not as a word or a date."""
+    if isinstance(value, list):
+        return not value or may_be_numbers(value[0])
+    if not isinstance(value, str):
+        return not isinstance(value, datetime.date | datetime.time | dict)
+    text = unwrapped(value.strip()).lower()
+    return text in _WORDS or "inf" in text[:4] or not _WORD_OR_DATE.search(text[:100]) or text in _EMPTY
 
 
 def as_list(value: Any, width: int | None) -> list[Any]:

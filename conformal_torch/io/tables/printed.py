@@ -2,7 +2,8 @@
 
 import re
 
-STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+# An atomic group, because a possessive one drops matches before Python 3.11.5.
+STRING = r"""'(?>(?:[^'\\]++|\\.)*)'|"(?>(?:[^"\\]++|\\.)*)\""""
 
 _NUMPY_SCALAR = re.compile(rf"np\.(?:str_|float\d\d|u?int\d\d?)\(({STRING}|[^()]*+)\)")
 _ARRAY = re.compile(r"(?:tensor|array)\((\[.*\]|[-\d][^,]*+)(?:,\s*+\w++=[^,\]]*)*\)", re.DOTALL)

@@ -1,46 +1,95 @@
 """Reads one sheet of an xlsx workbook, row by row."""
 
 import re
+import shutil
+import tempfile
 import warnings
-from collections import defaultdict
+import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count, islice
-from typing import IO, Any, BinaryIO
+from typing import Any, BinaryIO
 
+from openpyxl.cell.text import Text
 from openpyxl.reader.excel import ExcelReader
-from openpyxl.utils.cell import range_boundaries
 from openpyxl.utils.escape import unescape
-from openpyxl.xml.functions import iterparse
+from openpyxl.xml.constants import REL_NS, SHARED_STRINGS, SHEET_MAIN_NS
+from openpyxl.xml.functions import fromstring, iterparse
 
 from conformal_torch.io.tables.cells import PaddedNumber, Unreadable, filled, folded
 from conformal_torch.io.tables.errors import TableError, listed, refusing, shown
 from conformal_torch.io.tables.header import find_header, load_below_header, usual_names
+from conformal_torch.io.tables.hidden_values import HiddenValues
 from conformal_torch.io.tables.limits import HEAD_ROWS, MAX_SHEET_ROWS, MAX_WORKBOOK_BYTES
+from conformal_torch.io.tables.options import FormatOptions
 from conformal_torch.io.tables.raw_table import RawTable, Record
+from conformal_torch.io.tables.unread import unread_format
 
 _PADDED_FORMAT = re.compile(r"00+(?:\.(0+))?")
-_NO_RESULT = Unreadable("a formula with no saved result. Open the workbook in a spreadsheet program and save it")
+_STRICT_NAMESPACES = {
+    b"http://purl.oclc.org/ooxml/spreadsheetml/main": SHEET_MAIN_NS.encode(),
+    b"http://purl.oclc.org/ooxml/officeDocument/relationships": REL_NS.encode(),
+}
 
 
-def read_workbook(stream: BinaryIO, name: str, sheet: str | None, header_row: int | None, stack: ExitStack) -> RawTable:
+class _Reader(ExcelReader):
+    """What `load_workbook` uses. It also knows which part of the archive holds each sheet."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        super().__init__(stream, read_only=True, data_only=True, keep_links=False)
+
+    def read_strings(self) -> None:
+        """Keeps the escapes. openpyxl drops the one that protects a literal `_x0020_`, which then becomes a space."""
+        if part := self.package.find(SHARED_STRINGS):
+            with self.archive.open(part.PartName[1:]) as xml:
+                for _, element in iterparse(xml):
+                    if element.tag.endswith("}si"):
+                        self.shared_strings.append(Text.from_tree(element).content)
+                        element.clear()
+
+
+def read_workbook(stream: BinaryIO, name: str, options: FormatOptions, stack: ExitStack) -> RawTable:
     with _reporting_damage(name):
-        # What `load_workbook` does, but the reader also knows which part of the archive holds each sheet.
-        reader = ExcelReader(stream, read_only=True, data_only=True, keep_links=False)
-        size = sum(part.file_size for part in stack.enter_context(reader.archive).infolist())
+        reader = _Reader(_ordinary_workbook(stream, name, stack))
+        stack.enter_context(reader.archive)
+        reader.read()
+        parts = {each.name: link.target for each, link in reader.parser.find_sheets()}
+        # From the XML, because openpyxl sets the flag by default.
+        calculation = fromstring(reader.archive.read(reader.parser.workbook_part_name)).find("{*}calcPr")
+    sheets = reader.wb.worksheets
+    chosen = _only_table(sheets, name) if options.sheet is None else _named(sheets, options.sheet, name)
+    if len(sheets) > 1:
+        name = f"{name}, sheet {shown(chosen.title)}"
+    with _reporting_damage(name), reader.archive.open(parts[chosen.title]) as xml:
+        hidden = HiddenValues(xml, calculation is not None and calculation.get("fullCalcOnLoad") in ("1", "true"))
+    table = RawTable(name, "row")
+    load_below_header(table, hidden.filled_in(_records(chosen, name)), options)
+    return table
+
+
+def _ordinary_workbook(stream: BinaryIO, name: str, stack: ExitStack) -> BinaryIO:
+    """The workbook itself, or a copy with the usual namespaces if it was saved as Strict Open XML."""
+    with zipfile.ZipFile(stream) as archive:
+        is_workbook = name.lower().endswith((".xlsx", ".xlsm")) or "xl/workbook.xml" in archive.namelist()
+        if not is_workbook and (named := unread_format(name)):
+            raise named
+        size = sum(part.file_size for part in archive.infolist())
         if size > MAX_WORKBOOK_BYTES:
             raise TableError(
                 f"{name}: unpacks to {size:,} bytes, and the limit is {MAX_WORKBOOK_BYTES:,}. Save it as CSV"
             )
-        reader.read()
-        parts = {each.name: link.target for each, link in reader.parser.find_sheets()}
-    sheets = reader.wb.worksheets
-    chosen = _only_table(sheets, name) if sheet is None else _named(sheets, sheet, name)
-    if len(sheets) > 1:
-        name = f"{name}, sheet {shown(chosen.title)}"
-    with _reporting_damage(name), reader.archive.open(parts[chosen.title]) as xml:
-        hidden = _HiddenValues(xml)
-    return load_below_header(RawTable(name, "row"), hidden.filled_in(_records(chosen, name)), header_row)
+        if "_rels/.rels" not in archive.namelist() or b"purl.oclc.org/ooxml" not in archive.read("_rels/.rels"):
+            return stream
+        copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        with zipfile.ZipFile(copy, "w") as renamed:
+            for part in archive.namelist():
+                with archive.open(part) as old, renamed.open(part, "w", force_zip64=True) as new:
+                    start = old.read(1 << 20)  # Namespaces are declared at the top, and lists of links are short.
+                    for strict, usual in _STRICT_NAMESPACES.items():
+                        start = start.replace(strict, usual)
+                    new.write(start)
+                    shutil.copyfileobj(old, new)
+        return copy
 
 
 @contextmanager
@@ -95,44 +144,6 @@ def _records(sheet: Any, name: str) -> Iterator[Record]:
         if number > MAX_SHEET_ROWS:
             raise TableError(f"{name}: goes beyond row {MAX_SHEET_ROWS:,}, the last of a sheet. Save it as CSV")
         yield Record(number, cells, sum(len(cell) if isinstance(cell, str) else 8 for cell in cells))
-
-
-class _HiddenValues:
-    """The cells that look empty to a streaming reader but are not: merged ones, and formulas with no result."""
-
-    def __init__(self, xml: IO[bytes]) -> None:
-        self._last_rows: dict[int, dict[int, int]] = defaultdict(dict)  # Of merged cells, by first row and column.
-        self._no_result: dict[int, list[int]] = defaultdict(list)  # The columns, by row.
-        for _, element in iterparse(xml):
-            if element.tag.endswith("}mergeCell"):
-                column, row, _, last_row = range_boundaries(element.get("ref"))
-                self._last_rows[row][column - 1] = last_row
-            elif element.tag.endswith("}row"):
-                for cell in element.iterfind("{*}c[@r]/{*}f/.."):
-                    if cell.get("t") != "str" and not cell.findtext("{*}v"):  # The result may be the empty text.
-                        column, row, _, _ = range_boundaries(cell.get("r"))
-                        self._no_result[row].append(column - 1)
-                element.clear()
-
-    def filled_in(self, records: Iterator[Record]) -> Iterator[Record]:
-        """Yields the records as the sheet shows them, so a merged cell's value counts in each of its rows."""
-        merged: dict[int, tuple[int, object]] = {}
-        for record in records:
-            number, cells = record.number, record.cells
-            for column in self._no_result.get(number, ()):
-                _put(cells, column, _NO_RESULT)
-            merged = {column: span for column, span in merged.items() if span[0] >= number}
-            if merged and filled(cells):  # Else the merge only makes one row taller.
-                for column, (_, value) in merged.items():
-                    _put(cells, column, value)
-            for column, last in self._last_rows.get(number, {}).items():
-                merged[column] = last, cells[column] if column < len(cells) else None
-            yield record
-
-
-def _put(cells: list[Any], column: int, value: object) -> None:
-    cells.extend([None] * (column + 1 - len(cells)))
-    cells[column] = value
 
 
 def _value(cell: Any) -> object:
