@@ -1,10 +1,10 @@
 """Turns a table, a shard at a time, into the tensors that a predictor takes."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from itertools import chain, compress
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +13,13 @@ import torch
 from conformal_torch.core.console import say
 from conformal_torch.core.devices import scoring_device
 from conformal_torch.core.rows import Rows, strings
+from conformal_torch.core.unlabelled import LabelCounts
 from conformal_torch.io.layout import Layout, find_layout
+from conformal_torch.io.missing_targets import MissingTargets
 from conformal_torch.io.options import SMALLEST_SHARD, TableOptions, TextReader
 from conformal_torch.io.tables import Batch, Table, open_table
+from conformal_torch.io.tables.group_names import group_key
+from conformal_torch.io.tables.label_columns import Truth
 
 _BATCHES_SORTED_TOGETHER = 8
 _SAVED_ROWS = 1024
@@ -23,24 +27,12 @@ _MOST_OUTPUTS = 1 << 22
 _MOST_LISTED = 1 << 20
 
 
-@dataclass
-class MissingTargets:
-    """The rows that were left out for lack of a true value."""
+class _Truth(NamedTuple):
+    """`Truth`, for labels and for regression."""
 
-    count: int = 0
-    first: str | None = None
-
-    def add(self, count: int, first: str | None) -> None:
-        """Counts further such rows, of which the `first` is at this place."""
-        self.count, self.first = self.count + count, self.first or first
-
-    def settle(self, options: TableOptions) -> None:
-        """Raises if there were any, unless the caller allowed leaving them out."""
-        problem = f"{self.count:,} row{' lacks' if self.count == 1 else 's lack'} a true value, first at {self.first}"
-        if self.count and not options.drop_missing_targets:
-            raise ValueError(f"{problem}. Fill them in, or leave such rows out with --drop-missing-targets")
-        if self.count:
-            say(f"left out: {problem}")
+    values: np.ndarray
+    unknown: np.ndarray
+    others: dict[int, list[str]]
 
 
 class Shard(NamedTuple):
@@ -49,19 +41,36 @@ class Shard(NamedTuple):
     batch: Batch
     ids: list[str]
     positions: np.ndarray
+    groups: list[str] | None = None
 
 
 @dataclass
 class RowReader:
     """One pass over a table that has at least one row."""
 
-    name: str
+    table: Table
     layout: Layout
     options: TableOptions
     model: TextReader | None
     with_truth: bool
     first: Batch
     later: Iterator[Batch]
+    other_labels: bool = False
+    """Whether a true label that the model lacks goes into `Rows.other_labels`, instead of being refused."""
+    training_labels: LabelCounts | None = None
+    """How many of the model's training rows have no label, if they were read."""
+    empty_texts: int = 0
+    """How many rows were left out for an empty text."""
+
+    @property
+    def name(self) -> str:
+        return self.table.name
+
+    @property
+    def has_dates(self) -> bool:
+        """Whether the time column holds dates, so that `times` are seconds since 1970."""
+        column = self.options.time_column
+        return column is not None and self.first.times(column, self.options.date_format).are_dates
 
     @property
     def device(self) -> torch.device:
@@ -69,62 +78,107 @@ class RowReader:
         return scoring_device(self.options.device) if self.layout.is_regression else torch.device("cpu")
 
     def shards(self) -> Iterator[Shard]:
-        """Yields every row once. All ids are read, so each rank finds a duplicate wherever it is."""
-        start = 0
+        """Yields every row once. All ids and groups are read, so each rank finds the same duplicates and spellings."""
+        start, layout = 0, self.layout
         for batch in chain([self.first], self.later):
-            yield Shard(batch, batch.ids(self.layout.id_column), np.arange(start, start + len(batch)))
+            groups = None if layout.group_column is None else batch.groups(layout.group_column, layout.groups)
+            yield Shard(batch, batch.ids(layout.id_column), np.arange(start, start + len(batch)), groups)
             start += len(batch)
 
     def read(self, shard: Shard, wanted: np.ndarray | None = None, missing: MissingTargets | None = None) -> Rows:
-        """Converts the shard's `wanted` rows, or all. The model runs on those alone."""
+        """Converts the shard's `wanted` rows, or all. The model runs on those alone.
+
+        Rows whose truth is unknown are left out and counted in `missing`. Without it, they are refused.
+        """
         batch, layout = shard.batch, self.layout
         keep = np.ones(len(batch), dtype=bool) if wanted is None else wanted
-        target = self._target(batch)
-        if target is not None and missing is not None and layout.is_regression:
-            lacking = np.isnan(target).any(axis=1) & keep
-            missing.add(int(lacking.sum()), batch.place(int(lacking.argmax())) if lacking.any() else None)
-            keep = keep & ~lacking
-        if self.model is None:
-            texts, preds = None, torch.from_numpy(self._saved_outputs(batch)[keep])
+        texts = None if self.model is None else strings(self._texts(batch))
+        if texts is not None:
+            self.empty_texts += int((keep & (texts == "")).sum())
+            keep = keep & (texts != "")
+        truth = self._truth(batch)
+        if truth is not None:
+            lacking, keep = keep & truth.unknown, keep & ~truth.unknown
+            if missing is None and lacking.any():
+                raise ValueError(f"{_first_place(batch, lacking)}: the row's truth is unknown")
+            if missing is not None:
+                missing.add(int(lacking.sum()), _first_place(batch, lacking))
+        rows = slice(None) if keep.all() else keep  # A slice copies nothing.
+        if self.model is None or texts is None:
+            preds = torch.from_numpy(self._saved_outputs(batch)[rows])
         else:
-            texts = strings(compress(batch.texts(layout.text_columns), keep))
             places = [batch.place(row) for row in np.flatnonzero(keep).tolist()]
-            preds = self.model.outputs(texts.tolist(), layout.kind, places)
+            preds = self.model.outputs(texts[rows].tolist(), layout.kind, places)
+        if truth is not None and missing is not None and not layout.is_regression:
+            labelled = keep.copy()
+            labelled[list(truth.others)] = False
+            counted = slice(None) if labelled.all() else labelled[keep]
+            counts = LabelCounts.of(preds.numpy()[counted], truth.values[rows][counted], layout.kind)
+            missing.add(0, None, vars(counts), _first_place(batch, labelled & ~truth.values.any(axis=1)))
+        fields = {
+            "ids": strings(shard.ids),
+            "groups": None if shard.groups is None or layout.group_column is None else strings(shard.groups),
+            "texts": texts,
+            "times": self.times(shard),
+            "split_keys": self.split_keys(shard),
+        }
+        if truth is not None and self.other_labels and not layout.is_regression:
+            others = (tuple(truth.others.get(row, ())) for row in range(len(batch)))
+            fields["other_labels"] = np.fromiter(others, dtype=object)
         features = None if layout.feature_columns is None else batch.numbers(layout.feature_columns)
         return Rows(
-            keys=torch.from_numpy(shard.positions[keep]),
-            ids=strings(compress(shard.ids, keep)),
+            keys=torch.from_numpy(shard.positions[rows]),
             preds=preds,
-            target=None if target is None else torch.from_numpy(target[keep]),
-            features=None if features is None else torch.from_numpy(features[keep]),
-            groups=None if layout.group_column is None else strings(compress(batch.groups(layout.group_column), keep)),
-            texts=texts,
+            target=None if truth is None else torch.from_numpy(truth.values[rows]),
+            features=None if features is None else torch.from_numpy(features[rows]),
+            **{name: values[rows] for name, values in fields.items() if values is not None},
         ).to(self.device)
+
+    def times(self, shard: Shard) -> np.ndarray | None:
+        """float64: the time of each of the shard's rows, if the options name a time column."""
+        column = self.options.time_column
+        return None if column is None else shard.batch.times(column, self.options.date_format).values
+
+    def split_keys(self, shard: Shard) -> np.ndarray | None:
+        """The key that each of the shard's rows shares with related rows, if the options name its columns."""
+        columns = self.options.split_by
+        return None if columns is None else strings(map(group_key, shard.batch.groups(columns)))
+
+    def input_columns(self, shard: Shard, rows: Rows, columns: str | Sequence[str]) -> dict[str, list[str]]:
+        """The cells of these columns as text, for the `rows` that `read` gave."""
+        places = (rows.keys.numpy() - shard.positions[0]).tolist()
+        return {name: [cells[place] for place in places] for name, cells in shard.batch.written(columns).items()}
 
     def first_rows_digest(self) -> str:
         """Digests the first rows, which recognises the table also after it is saved in another format."""
         batch, digest = self.first, hashlib.blake2b(digest_size=16)
-        arrays = [self._target(batch)]
+        arrays = [] if (truth := self._truth(batch)) is None else [truth.values]
         if self.model is None:
             arrays.append(self._saved_outputs(batch))
         else:
-            digest.update(repr(batch.texts(self.layout.text_columns)[:SMALLEST_SHARD]).encode())
+            digest.update(repr(self._texts(batch)[:SMALLEST_SHARD]).encode())
         for array in arrays:
-            if array is not None:
-                digest.update(array[:SMALLEST_SHARD].astype("<f4").tobytes())
+            digest.update(array[:SMALLEST_SHARD].astype("<f4").tobytes())
         return digest.hexdigest()
 
-    def _target(self, batch: Batch) -> np.ndarray | None:
+    def _texts(self, batch: Batch) -> list[str]:
+        return batch.texts(self.layout.text_columns, missing=self.options.skip_empty_texts)
+
+    def _truth(self, batch: Batch) -> _Truth | None:
         layout = self.layout
         if not self.with_truth:
             return None
         if layout.target_columns is not None:
-            return batch.numbers(layout.target_columns, len(layout.names), missing=True)
-        return batch.indicators(layout.names, layout.label_columns, layout.label_separator)
+            values = batch.numbers(layout.target_columns, len(layout.names), missing=True)
+            return _Truth(values, np.isnan(values).any(axis=1), {})
+        truth = batch.truth(layout.names, layout.label_columns, layout.label_separator, self.other_labels)
+        return _Truth(truth.indicators, unknown_rows(truth, self.options), truth.others)
 
     def _saved_outputs(self, batch: Batch) -> np.ndarray:
         layout = self.layout
         outputs = batch.numbers(layout.output_columns or (), len(layout.names))
+        if layout.upper_columns is not None:
+            return np.stack([outputs, batch.numbers(layout.upper_columns, len(layout.names))], axis=2)
         if layout.kind == "probabilities" and (outside := (outputs < 0) | (outputs > 1)).any():
             row, label = np.argwhere(outside)[0].tolist()
             raise ValueError(
@@ -134,25 +188,50 @@ class RowReader:
         return outputs
 
 
-def table_at(path: str, options: TableOptions) -> AbstractContextManager[Table]:
+def unknown_rows(truth: Truth, options: TableOptions) -> np.ndarray:
+    """bool: the rows with an unknown label and, if the user says that they are not labelled yet, those with none."""
+    if options.empty_labels != "unknown":
+        return truth.unknown
+    empty = np.asarray(~truth.indicators.any(axis=1))
+    empty[list(truth.others)] = False
+    return np.asarray(truth.unknown | empty)
+
+
+def _first_place(batch: Batch, marked: np.ndarray) -> str | None:
+    return batch.place(int(marked.argmax())) if marked.any() else None
+
+
+def table_at(path: str, options: TableOptions, *, live: bool = False) -> AbstractContextManager[Table]:
     """Opens a table as the options say."""
-    flags = ("encoding", "delimiter", "decimal", "sheet", "header_row")
-    return open_table(path, **{flag: getattr(options, flag) for flag in flags})
+    flags = ("encoding", "delimiter", "decimal", "sheet", "header_row", "columns")
+    return open_table(path, live=live, **{flag: getattr(options, flag) for flag in flags})
 
 
 @contextmanager
 def open_rows(
-    path: str, options: TableOptions, known: Layout, model: TextReader | None, *, with_truth: bool
+    path: str,
+    options: TableOptions,
+    known: Layout,
+    model: TextReader | None,
+    *,
+    with_truth: bool,
+    other_labels: bool = False,
 ) -> Iterator[RowReader | None]:
-    """Opens a table and finds its columns. A table without rows gives None."""
-    with table_at(path, options) as table:
+    """Opens a table and finds its columns. A table without rows gives None.
+
+    Rows without a truth are questions, so from a pipe each shard ends where nothing more has arrived.
+    """
+    with table_at(path, options, live=not with_truth) as table:
         batches = table.batches(options.shard_rows or _shard_rows(options, known, model))
         first = next(batches, None)
         if first is None:
             yield None
             return
         layout = find_layout(table, first, options, known, model, with_truth=with_truth)
-        yield RowReader(table.name, layout, options, model, with_truth, first, batches)
+        reader = RowReader(table, layout, options, model, with_truth, first, batches, other_labels)
+        yield reader
+        if reader.empty_texts:
+            say(f"left out {reader.empty_texts:,} row{'s' * (reader.empty_texts != 1)} of {table.name} with no text")
 
 
 def _shard_rows(options: TableOptions, known: Layout, model: TextReader | None) -> int:
