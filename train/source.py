@@ -5,30 +5,39 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
+from itertools import accumulate, pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from conformal_torch.io.tables import Table, TableError, open_table
 
-_COLUMN_OPTIONS = ("id_column", "text_column", "label_column", "label_separator")
+_DATA_OPTIONS = (
+    "id_column",
+    "text_column",
+    "label_column",
+    "label_separator",
+    "skip_empty_texts",
+    "drop_missing_targets",
+)
 
 
 @dataclass
 class FileFormat:
-    """Needed only where a file is ambiguous, and the error then names the option. See docs/formats.md."""
+    """Needed only where a file is ambiguous, and the error then names the option. See docs/tables.md."""
 
     encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
     sheet: str | None = None
     header_row: int | None = None
+    columns: str | list[str] | None = None
 
 
 @contextmanager
 def open_file(path: str, file_format: FileFormat | None) -> Iterator[Table]:
     """Expands `~` and environment variables in `path`, so that a config need not know where the data is."""
     found = Path(os.path.expandvars(path)).expanduser()
-    if not found.is_file():
+    if not found.exists():
         advice = ": set the environment variable in that path, or pass --data.path FILE" if "$" in str(found) else ""
         raise ValueError(f"there is no data file at {found}{advice}")
     try:
@@ -39,19 +48,27 @@ def open_file(path: str, file_format: FileFormat | None) -> Iterator[Table]:
 
 
 @contextmanager
-def open_hub(name: str) -> Iterator[Table]:
-    """All splits of a `datasets` hub name or folder as one table, since the rows are dealt afresh."""
+def open_hub(name: str, config: str | None = None) -> Iterator[tuple[Table, dict[str, range]]]:
+    """Gives all splits of a `datasets` hub name or folder as one table, and the rows of each split."""
     import datasets  # Slow to import, and only needed here.
 
+    try:
+        splits = datasets.load_dataset(name, config)
+    except ValueError as error:
+        if "config" not in str(error).lower():
+            raise
+        raise ValueError(f"{name}: {error}\nName the config with --data.hub_config") from None
+    ends = list(accumulate(map(len, splits.values()), initial=0))
     with TemporaryDirectory() as folder:
+        # The file's metadata keeps the names of a `ClassLabel`.
         path = Path(folder, f"{Path(name).name}.parquet")
-        datasets.concatenate_datasets(list(datasets.load_dataset(name).values())).to_parquet(path)
+        datasets.concatenate_datasets(list(splits.values())).to_parquet(path)
         with open_file(str(path), None) as table:
-            yield table
+            yield table, {split: range(*bounds) for split, bounds in zip(splits, pairwise(ends), strict=True)}
 
 
 def _with_our_flags(message: str) -> str:
     """The reader's advice names the command's flags, which are spelt differently here."""
     flags = {field.name: f"--data.format.{field.name}" for field in fields(FileFormat)}
-    flags |= {name: f"--data.{name}" for name in _COLUMN_OPTIONS}
+    flags |= {name: f"--data.{name}" for name in _DATA_OPTIONS}
     return re.sub(r"--([a-z-]+)", lambda flag: flags.get(flag[1].replace("-", "_"), flag[0]), message)

@@ -2,34 +2,46 @@
 
 import json
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from conformal_torch.core import reuse
 from conformal_torch.core.atomic import replacing
+from conformal_torch.core.console import say
 from conformal_torch.core.usage import Usage
 from train.data import Outputs, SplitData
 from train.source import FileFormat, open_file, open_hub
 from train.splits import Splits
+from train.text.label_names import Labels, refuse_class_numbers, refuse_joined_names, without_unknown_words
 from train.text.tickets import generate_tickets
 
 
 class LabelledTexts(SplitData):
-    """Texts with any number of labels each, for `TextClassifier`. `target` is 0/1 `[n, c]`, labels sorted by name."""
+    """Texts with any number of labels each, for `TextClassifier`. `target` is 0/1 `[n, c]`.
+
+    The labels are sorted by name, unless `names` gives their order.
+    """
 
     task = "multi-label"
 
     def __init__(
-        self, ids: list[str], texts: list[str], labels: list[list[str]], splits: Splits | None, batch_size: int
+        self,
+        ids: list[str],
+        texts: list[str],
+        labels: list[list[str]],
+        splits: Splits | None,
+        batch_size: int,
+        names: list[str] | None = None,
     ) -> None:
         super().__init__(len(ids), splits, batch_size)
         self.ids, self.texts = ids, texts
-        self.target_names = sorted({name for names in labels for name in names})
-        if not self.target_names:
+        self.target_names = names or sorted({name for row in labels for name in row})
+        if not any(labels):
             raise ValueError("no row has a label: check data.label_column")
         self.target = _indicators(labels, self.target_names)
         self._inputs: Callable[[list[int]], Any] | None = None
@@ -88,6 +100,12 @@ class TextData(LabelledTexts):
         splits: How many rows each split gets.
         format: How to read an ambiguous file.
         batch_size: Rows per step and device.
+        hub_config: Which of a hub data set's configs to read, where it has several.
+        label_names: All labels, in the order of the model's outputs. Class numbers count them from 0.
+        keep_class_numbers: Lets labels that are only class numbers be called by those numbers.
+        drop_missing_targets: Leaves out the rows whose labels are unknown: null, `NA`, -1, or a gap beside zeros.
+        empty_labels: Whether a row without labels truly has `none`, or is `unknown` and so left out.
+        skip_empty_texts: Leaves out the rows whose text is empty.
     """
 
     def __init__(
@@ -103,24 +121,53 @@ class TextData(LabelledTexts):
         splits: Splits | None = None,
         format: FileFormat | None = None,
         batch_size: int = 128,
+        hub_config: str | None = None,
+        label_names: list[str] | None = None,
+        keep_class_numbers: bool = False,
+        drop_missing_targets: bool = False,
+        empty_labels: Literal["none", "unknown"] = "none",
+        skip_empty_texts: bool = False,
     ) -> None:
         if (path is None) == (hub_name is None):
             raise ValueError(
                 "give exactly one of --data.path and --data.hub_name; a config's value is removed with null"
             )
-        ids, texts, labels, groups = [], [], [], []
-        with open_file(path, format) if path is not None else open_hub(str(hub_name)) as table:
+        ids, texts, groups, published = [], [], [], {}
+        found: list[Labels] = []
+        with ExitStack() as stack:
+            if path is not None:
+                table = stack.enter_context(open_file(path, format))
+            else:
+                table, published = stack.enter_context(open_hub(str(hub_name), hub_config))
             for batch in table.batches():
                 ids += batch.ids(id_column)
-                texts += batch.texts(text_column)
-                labels += batch.labels(label_column, separator=label_separator)
+                texts += batch.texts(text_column, missing=skip_empty_texts)
+                read = batch.row_labels(label_column, label_names, label_separator)
+                found += read.names
                 groups += batch.groups(group_column) if group_column else []
         if not ids:
             raise ValueError(f"{table.name} has no rows")
+        # Class numbers must mean the same to the trained model, so their names keep their order.
+        names = label_names or read.classes
+        found = found if names else without_unknown_words(found)
+        if empty_labels == "unknown":
+            found = [row or None for row in found]
+        kept = _usable_rows(table.name, ids, found, published, drop_missing_targets or empty_labels == "unknown")
+        if empty := sum(not texts[row] for row in kept):
+            say(f"left out {empty:,} of {len(ids):,} rows, which have no text")
+            kept = [row for row in kept if texts[row]]
+        labels = [list(found[row] or ()) for row in kept]
+        seen = {name for row in labels for name in row}
+        if not names and read.form == "text" and label_separator is None:
+            refuse_joined_names(seen)
+        if not names and not keep_class_numbers and read.form != "columns":
+            refuse_class_numbers(seen)
         if label_after:
-            labels = [[name.rpartition(label_after)[2].strip() for name in names] for names in labels]
-        super().__init__(ids, texts, labels, splits, batch_size)
-        self.group_column, self.groups = group_column, groups or None
+            short = {name: name.rpartition(label_after)[2].strip() for name in (*(names or ()), *seen)}
+            labels = [[short[name] for name in row] for row in labels]
+            names = names and list(dict.fromkeys(map(short.__getitem__, names)))
+        super().__init__([ids[row] for row in kept], [texts[row] for row in kept], labels, splits, batch_size, names)
+        self.group_column, self.groups = group_column, [groups[row] for row in kept] if groups else None
         self._layout = {
             "id_column": id_column,
             "text_columns": text_column,
@@ -145,6 +192,27 @@ class TicketData(LabelledTexts):
     def __init__(self, rows: int = 4000, seed: int = 0, splits: Splits | None = None, batch_size: int = 64) -> None:
         ids = [f"ticket-{row + 1}" for row in range(rows)]
         super().__init__(ids, *generate_tickets(rows, seed), splits, batch_size)
+
+
+def _usable_rows(
+    name: str, ids: list[str], labels: list[Labels], published: dict[str, range], drop_missing: bool
+) -> list[int]:
+    """The rows whose labels are known. A `published` split with no label at all has hidden them."""
+    hidden: set[int] = set()
+    for split, rows in published.items():
+        if any(labels) and not any(labels[row] for row in rows):
+            say(f"left out the split {split!r} of {name}, which has no labels")
+            hidden.update(rows)
+    unknown = [row for row, names in enumerate(labels) if names is None and row not in hidden]
+    if unknown and not drop_missing:
+        raise ValueError(
+            f"{name}: the labels of {len(unknown):,} of {len(ids):,} rows are unknown, the first with id "
+            f"{ids[unknown[0]]}. Pass --data.drop_missing_targets true to leave them out or, if a word such as NA is "
+            "a label, list all labels in --data.label_names"
+        )
+    if unknown:
+        say(f"left out {len(unknown):,} of {len(ids):,} rows, whose labels are unknown")
+    return [row for row, names in enumerate(labels) if names is not None and row not in hidden]
 
 
 def _indicators(labels: list[list[str]], names: list[str]) -> torch.Tensor:
