@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from conformal_torch.core.console import say
 from conformal_torch.core.devices import scoring_device
 from conformal_torch.core.rows import Rows, strings
 from conformal_torch.core.unlabelled import LabelCounts
-from conformal_torch.io.layout import Layout, find_layout
+from conformal_torch.io.layout import Layout, find_layout, label_columns
 from conformal_torch.io.missing_targets import MissingTargets
 from conformal_torch.io.options import SMALLEST_SHARD, TableOptions, TextReader
 from conformal_torch.io.tables import Batch, Table, open_table
@@ -115,7 +115,7 @@ class RowReader:
             counted = slice(None) if labelled.all() else labelled[keep]
             counts = LabelCounts.of(preds.numpy()[counted], truth.values[rows][counted], layout.kind)
             missing.add(0, None, vars(counts), _first_place(batch, labelled & ~truth.values.any(axis=1)))
-        fields = {
+        fields: dict[str, Any] = {
             "ids": strings(shard.ids),
             "groups": None if shard.groups is None or layout.group_column is None else strings(shard.groups),
             "texts": texts,
@@ -149,6 +149,21 @@ class RowReader:
         places = (rows.keys.numpy() - shard.positions[0]).tolist()
         return {name: [cells[place] for place in places] for name, cells in shard.batch.written(columns).items()}
 
+    def training_rows(self, path: str) -> Iterator[tuple[Batch, np.ndarray]]:
+        """Yields the batches of the model's training table, each with bool `[n, c]` for its rows with known labels."""
+        layout, missing, counts = self.layout, MissingTargets(labels={}), LabelCounts()
+        with table_at(path, self.options) as table:
+            columns = label_columns(table, self.options, layout, layout.names)
+            for batch in table.batches(max(1, min(_SAVED_ROWS, _MOST_OUTPUTS // len(layout.names)))):
+                truth = batch.truth(layout.names, columns, layout.label_separator)
+                unknown = _unknown_rows(truth, self.options)
+                missing.add(int(unknown.sum()), _first_place(batch, unknown))
+                labels = truth.indicators[~unknown]
+                counts += LabelCounts(len(labels), int((~labels.any(axis=1)).sum()))
+                yield batch, labels
+        missing.settle(self.options)
+        self.training_labels = counts
+
     def first_rows_digest(self) -> str:
         """Digests the first rows, which recognises the table also after it is saved in another format."""
         batch, digest = self.first, hashlib.blake2b(digest_size=16)
@@ -172,7 +187,7 @@ class RowReader:
             values = batch.numbers(layout.target_columns, len(layout.names), missing=True)
             return _Truth(values, np.isnan(values).any(axis=1), {})
         truth = batch.truth(layout.names, layout.label_columns, layout.label_separator, self.other_labels)
-        return _Truth(truth.indicators, unknown_rows(truth, self.options), truth.others)
+        return _Truth(truth.indicators, _unknown_rows(truth, self.options), truth.others)
 
     def _saved_outputs(self, batch: Batch) -> np.ndarray:
         layout = self.layout
@@ -188,7 +203,7 @@ class RowReader:
         return outputs
 
 
-def unknown_rows(truth: Truth, options: TableOptions) -> np.ndarray:
+def _unknown_rows(truth: Truth, options: TableOptions) -> np.ndarray:
     """bool: the rows with an unknown label and, if the user says that they are not labelled yet, those with none."""
     if options.empty_labels != "unknown":
         return truth.unknown

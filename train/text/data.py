@@ -132,7 +132,8 @@ class TextData(LabelledTexts):
             raise ValueError(
                 "give exactly one of --data.path and --data.hub_name; a config's value is removed with null"
             )
-        ids, texts, groups, published = [], [], [], {}
+        ids, texts, groups = [], [], []
+        published: dict[str, range] = {}
         found: list[Labels] = []
         with ExitStack() as stack:
             if path is not None:
@@ -168,7 +169,7 @@ class TextData(LabelledTexts):
             names = names and list(dict.fromkeys(map(short.__getitem__, names)))
         super().__init__([ids[row] for row in kept], [texts[row] for row in kept], labels, splits, batch_size, names)
         self.group_column, self.groups = group_column, [groups[row] for row in kept] if groups else None
-        self._layout = {
+        self._layout: dict[str, Any] = {
             "id_column": id_column,
             "text_columns": text_column,
             "label_columns": label_column,
