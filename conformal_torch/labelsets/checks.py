@@ -140,7 +140,8 @@ def dense_or_coo(values: Array, name: str) -> Tensor:
         if entries.ndim != 2:
             raise ValueError(f"{name} has shape {entries.shape}, but must be a matrix")
         places = torch.from_numpy(np.stack([entries.row, entries.col]).astype(np.int64))
-        values = torch.sparse_coo_tensor(places, as_tensor(entries.data, name), entries.shape, check_invariants=True)
+        data = as_tensor(entries.data, name)
+        values = torch.sparse_coo_tensor(places, data, entries.shape, device="cpu", check_invariants=True)
     tensor = as_tensor(values, name).cpu()
     if tensor.layout == torch.strided:
         return tensor

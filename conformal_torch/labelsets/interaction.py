@@ -130,7 +130,7 @@ class InteractionScore(LabelScore, kind="interaction_score"):
 
 def _checked_phi(phi: Phi) -> Phi:
     if callable(phi):
-        costs = _apply(phi, torch.linspace(0, 1, 65, dtype=torch.float64))
+        costs = _apply(phi, torch.linspace(0, 1, 65, dtype=torch.float64, device="cpu"))
         if (costs[1:] < costs[:-1]).any():
             raise ValueError("phi must be increasing on [0, 1]")
         return phi
@@ -145,7 +145,7 @@ def _costs_of_function(phi: Callable[[Tensor], Tensor], outputs: Tensor, probabi
     """int64 `[2, B, c]`: each label's cost off and on, whatever its place in the batch."""
     flat = outputs.flatten()
     padded = torch.cat([flat, flat[:1].repeat(-len(flat) % _VECTOR)])
-    costs = torch.empty(2, len(padded), dtype=torch.int64)
+    costs = torch.empty(2, len(padded), dtype=torch.int64, device="cpu")
     for start in range(0, len(padded), _BLOCK):
         block = padded[start : start + _BLOCK].double()
         errors = (block, 1 - block) if probabilities else (block.sigmoid(), (-block).sigmoid())

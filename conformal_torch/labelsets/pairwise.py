@@ -29,11 +29,11 @@ class Interactions:
         self._arguments = penalty, weight, size_costs
         self.native = _search.Interactions(
             to_units(penalty.diagonal * weight).numpy(),
-            int(to_units(torch.tensor(penalty.rest * weight, dtype=torch.float64))),
+            int(to_units(torch.tensor(penalty.rest * weight, dtype=torch.float64, device="cpu"))),
             penalty.starts.contiguous().numpy(),
             penalty.others.contiguous().numpy(),
             to_units(penalty.values * weight).numpy(),
-            to_units(torch.zeros(1) if size_costs is None else size_costs).numpy(),
+            to_units(torch.zeros(1, device="cpu") if size_costs is None else size_costs).numpy(),
         )
 
     def __reduce__(self) -> tuple:
@@ -50,15 +50,13 @@ class PackedListing(Listing):
     """int64 `[B, 5]`: each row's thread, block, first record, members and stems."""
 
     def row(self, index: int) -> Row:
-        return self.rows(np.array([index]))
+        return Row(*_search.unpack(self.blocks, self.places[index : index + 1], MEMORY_LIMIT // 4))
 
     def rows(self, index: np.ndarray) -> Row:
-        places = self.places[index]
-        starts, labels = _search.unpack_labels(self.blocks, places, MEMORY_LIMIT // 4)
-        return Row(starts, labels, _search.unpack_scores(self.blocks, places))
+        return Row(*_search.unpack(self.blocks, self.places[index], MEMORY_LIMIT // 4))
 
     def scores(self, index: int) -> np.ndarray:
-        return _search.unpack_scores(self.blocks, self.places[[index]])
+        return _search.unpack_scores(self.blocks, self.places[index : index + 1])
 
 
 @dataclass(frozen=True)
@@ -100,10 +98,10 @@ class PairwiseSearch(Search):
         return Count(*map(torch.from_numpy, found))
 
     def members(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing:
-        request = thresholds.numpy(), limit, algorithm, effort.max_steps, effort.max_members
+        request = thresholds.numpy(), limit, algorithm, effort.max_steps, effort.max_members, effort.whole_only
         blocks, places, *flags = self._batch(effort.workers).members(*request)
         complete, ranked, generated = map(torch.from_numpy, flags)
-        return PackedListing(torch.tensor(places[:, 3]), complete, ranked, generated, blocks, places)
+        return PackedListing(torch.from_numpy(places[:, 3].copy()), complete, ranked, generated, blocks, places)
 
     def size(self, thresholds: Tensor, quick: bool, effort: Effort) -> Size:
         found = self._batch(effort.workers).size(thresholds.numpy(), quick, effort.max_steps)

@@ -31,7 +31,7 @@ class Penalty(Storable, kind="penalty"):
     rest: float
     starts: Tensor
     others: Tensor
-    values: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.float64))
+    values: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.float64, device="cpu"))
 
     def __len__(self) -> int:
         return len(self.diagonal)
@@ -68,14 +68,14 @@ class Penalty(Storable, kind="penalty"):
 
     def dense(self, labels: Tensor | None = None) -> Tensor:
         """The whole matrix as float64, or its rows and columns for the distinct `labels`."""
-        labels = torch.arange(len(self)) if labels is None else labels
+        labels = torch.arange(len(self), device="cpu") if labels is None else labels.cpu()
         if len(labels) > _MAX_DENSE_LABELS:
             raise ValueError(f"mu has {len(labels):,} labels, and is made dense only up to {_MAX_DENSE_LABELS:,}")
-        place = torch.full((len(self),), -1)
-        place[labels] = torch.arange(len(labels))
+        place = torch.full((len(self),), -1, device="cpu")
+        place[labels] = torch.arange(len(labels), device="cpu")
         rows, columns = place.repeat_interleave(self.starts.diff()), place[self.others.long()]
         kept = (rows >= 0) & (columns >= 0)
-        matrix = torch.full((len(labels), len(labels)), self.rest, dtype=torch.float64)
+        matrix = torch.full((len(labels), len(labels)), self.rest, dtype=torch.float64, device="cpu")
         matrix[rows[kept], columns[kept]] = self.values[kept] if len(self.values) else 0.0
         matrix.diagonal().copy_(self.diagonal[labels])
         return matrix

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,8 +48,7 @@ class LabelScore(ClassifierScore):
         """float64 `[B]`: the score of each row's best combination, or of the best one found within the work budget."""
         sets = self.region(preds, math.inf)
         best = sets.members(limit=1)._listing
-        scores = [best.scores(index)[0] for index in range(len(sets))]
-        return torch.tensor(scores, dtype=torch.float64, device=sets.threshold.device)
+        return torch.from_numpy(best.rows(np.arange(len(sets))).scores).to(sets.threshold.device)
 
     def label_probabilities(self, preds: Array, limit: int = 256) -> LabelProbabilities:
         """Each label's probability, and each row's best combination with its own. It needs no calibration."""

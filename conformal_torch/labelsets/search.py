@@ -26,6 +26,8 @@ class Effort:
     """The work budget of each row. A step looks at one candidate label, so no result depends on the machine's speed."""
     max_members: int = sys.maxsize
     """A listing raises `_search.TooMany` when its rows have this many members in all."""
+    whole_only: bool = False
+    """Whether a listing may leave out a row that it cannot list whole, since the caller will not show a part."""
 
 
 class Count(NamedTuple):

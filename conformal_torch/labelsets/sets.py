@@ -11,14 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from conformal_torch.core.columns import AnswerOptions, Column, size_columns
+from conformal_torch.core.columns import AnswerOptions, Column
 from conformal_torch.core.inputs import Array
 from conformal_torch.core.region import PValues, Region, Size
 from conformal_torch.core.settings import whole_number
 from conformal_torch.labelsets._search import TooMany
 from conformal_torch.labelsets.checks import checked_labels
-from conformal_torch.labelsets.explanation import Explanation, explain
-from conformal_torch.labelsets.members import Members, calibrated
+from conformal_torch.labelsets.explanation import LABELS_COMPARED, Explanation, explain
+from conformal_torch.labelsets.fields import BEST_FEW, set_columns
+from conformal_torch.labelsets.members import LARGEST_WHOLE_SET, Members, calibrated
 from conformal_torch.labelsets.search import MEMORY_LIMIT, Count, Effort, LabelProbabilities, Listing, Search
 
 _ALGORITHMS = ("auto", "ecp", "caecp", "pbecp")
@@ -82,16 +83,18 @@ class LabelSets(Region):
         self.label_names = label_names
         self.drop_missing = drop_missing
 
+    def __len__(self) -> int:
+        return len(self._search)
+
     def __repr__(self) -> str:
         return f"LabelSets(rows={len(self)}, labels={self._search.n_labels})"
 
     def __getitem__(self, rows: int | slice | Array) -> "LabelSets":
-        index = torch.arange(len(self))[rows.cpu() if isinstance(rows, Tensor) else rows].reshape(-1)
+        index = torch.arange(len(self), device="cpu")[rows.cpu() if isinstance(rows, Tensor) else rows].reshape(-1)
         sets = LabelSets(self._search.select(index), self.threshold[index], self.label_names, self.drop_missing)
-        sets.promise = self.promise
         if self._p_values is not None:
             sets._p_values = partial(_of_selected_rows, self._p_values, index)
-        return sets
+        return self._as_part(sets, index)
 
     def contains(self, target: Array) -> Tensor:
         """bool `[B]`: whether each row's set holds its 0/1 `target` `[B, c]`. Needs no search."""
@@ -110,18 +113,25 @@ class LabelSets(Region):
         return Count(*map(self._here, count))
 
     def members(
-        self, limit: int = 1000, algorithm: str = "auto", *, workers: int | None = None, max_steps: int | None = None
+        self,
+        limit: int | None = None,
+        algorithm: str = "auto",
+        *,
+        workers: int | None = None,
+        max_steps: int | None = None,
     ) -> Members:
-        """The `limit` best members of each row, best first, at a cost that follows `limit` and not the set's size.
+        """The members of each row's set, best first: the whole set or, if that has more than 10,000, none of it.
 
+        With a `limit` they are the `limit` best, at a cost that follows `limit` and not the set's size.
         `algorithm` may name one of the paper's: `"ecp"`, `"caecp"` or `"pbecp"`. They find the same members, slower.
         More than 2^26 members in all (2 GiB) are refused.
         """
-        limit = whole_number(limit, "limit", 0, None)
+        most = LARGEST_WHOLE_SET if limit is None else whole_number(limit, "limit", 0, None)
         if algorithm not in _ALGORITHMS:
             raise ValueError(f"algorithm must be one of {', '.join(map(repr, _ALGORITHMS))}, got {algorithm!r}")
-        steps = _steps_for(min(limit, _MAX_MEMBERS)) * (1 if algorithm == "auto" else _PAPER_FACTOR)
-        return self._members(self._listing(limit, algorithm, self._effort(workers, max_steps, steps)))
+        steps = _steps_for(min(most, _MAX_MEMBERS)) * (1 if algorithm == "auto" else _PAPER_FACTOR)
+        effort = self._effort(workers, max_steps, steps, whole_only=limit is None)
+        return self._members(self._listing(most, algorithm, effort), effort.whole_only)
 
     def size(self, *, workers: int | None = None, max_steps: int | None = None) -> Size:
         """The log of each row's count: exact where counting is cheap (about 10^5 members), else an estimate.
@@ -154,12 +164,12 @@ class LabelSets(Region):
     def label_p_values(self, *, workers: int | None = None, max_steps: int | None = None) -> LabelPValues:
         """Each label's best p-value with it on and with it off. They do not depend on the `alpha` of these sets."""
         effort, shape = self._effort(workers, max_steps, _SEARCH_STEPS), self._shape_that_fits("p-values")
-        on, off = torch.empty(2, *shape, dtype=torch.float64)
-        complete, start = torch.empty(len(self), dtype=torch.bool), 0
+        on, off = torch.empty(2, *shape, dtype=torch.float64, device="cpu")
+        complete, start = torch.empty(len(self), dtype=torch.bool, device="cpu"), 0
         for sets in self._parts(effort):
             p_values, part = calibrated(sets._p_values), slice(start, start + len(sets))
             lowest = sets._search.minima(None, None, effort)
-            rows = torch.arange(len(sets))[:, None].expand_as(lowest.on)
+            rows = torch.arange(len(sets), device="cpu")[:, None].expand_as(lowest.on)
             on[part], off[part], complete[part] = p_values(lowest.on, rows), p_values(lowest.off, rows), lowest.complete
             start = part.stop
         return LabelPValues(*map(self._here, (on, off, complete)))
@@ -180,42 +190,26 @@ class LabelSets(Region):
     def explain(self, top: int = 5, *, workers: int | None = None, max_steps: int | None = None) -> list[Explanation]:
         """A summary of each row's set for a person to read, with its `top` best combinations. `print` one."""
         effort = self._effort(workers, max_steps, _SEARCH_STEPS)
+        counting = self._effort(workers, max_steps, _STEPS_TO_COUNT_BEFORE_ESTIMATING)
         top, explanations = whole_number(top, "top", 0, _MAX_EXPLAINED), []
-        for sets in self._parts(effort):
+        for sets in self._parts(effort, LABELS_COMPARED * self._search.n_labels + top):
             # Confidence and credibility speak of the two best combinations, in the set or not.
             best = sets._search.members(torch.full_like(sets._thresholds, math.inf), max(top, 2), "auto", effort)
-            size = sets.size(workers=workers, max_steps=max_steps)
+            size = sets._search.size(sets._thresholds, False, counting)
             explanations += explain(sets._search, sets._thresholds, size, sets._members(best), top, effort)
         return explanations
 
     def columns(self, options: AnswerOptions) -> dict[str, Column]:
-        """The fields that the command writes: the best members, the size, and the certain and possible labels."""
-        sets = self._named(options.names)
-        members, bounds = sets.members(options.limit), sets.label_bounds()
-        log_size, exact, unlisted = members.counts.double().log(), members.complete.clone(), ~members.complete
-        if unlisted.any():
-            size = sets[unlisted].size()
-            # An estimate may fall short of what was listed.
-            log_size[unlisted], exact[unlisted] = size.log_size.maximum(log_size[unlisted]), size.exact
-        finished, explained = members.ranked & bounds.complete, {}
-        if options.explain:
-            explanations = sets.explain(top=0)
-            finished &= self._here(torch.tensor([each.complete for each in explanations], dtype=torch.bool))
-            for name, kind in (("confidence", float), ("credibility", float), ("exclusions", [[str]])):
-                explained[name] = Column(kind, [getattr(each, name) for each in explanations])
-        return {
-            "sets": members.column(),
-            "complete": Column.of(members.complete),
-            **size_columns(log_size, exact),
-            "certain": Column.labels(bounds.certain, options.names),
-            "possible": Column.labels(bounds.possible, options.names),
-            "cut_short": Column.of(~finished),
-            **explained,
-        }
+        """The fields that the command writes: the members, the size, and the certain and possible labels.
+
+        Without a limit, `sets` is the whole set or None, and `best_sets` holds the best five members.
+        """
+        return set_columns(self, options)
 
     def describe(self, options: AnswerOptions) -> list[str]:
         """The text of each row's `explain`."""
-        return [str(explanation) for explanation in self._named(options.names).explain(options.limit)]
+        top = BEST_FEW if options.limit is None else options.limit
+        return [str(explanation) for explanation in self._named(options.names).explain(top)]
 
     def _named(self, names: list[str]) -> "LabelSets":
         sets = copy.copy(self)
@@ -231,9 +225,9 @@ class LabelSets(Region):
             )
         return rows, labels
 
-    def _parts(self, effort: Effort, members: int = 0) -> Iterator["LabelSets"]:
-        """Splits the rows into small batches, for methods that work with several numbers a label, or a member."""
-        rows = max(effort.workers, _CELLS_AT_A_TIME // (self._search.n_labels + members))
+    def _parts(self, effort: Effort, more_cells: int = 0) -> Iterator["LabelSets"]:
+        """Splits the rows into small batches, for methods that work with several numbers for each label."""
+        rows = max(effort.workers, _CELLS_AT_A_TIME // (self._search.n_labels + more_cells))
         if len(self) <= rows:
             return iter([self])
         return (self[start : start + rows] for start in range(0, len(self), rows))
@@ -250,13 +244,19 @@ class LabelSets(Region):
         size = self._search.size(self._thresholds, quick, effort)
         return Size(self._here(size.log_size), self._here(size.exact), self._here(size.standard_error))
 
-    def _effort(self, workers: int | None, max_steps: int | None, default_steps: int) -> Effort:
+    def _effort(
+        self, workers: int | None, max_steps: int | None, default_steps: int, *, whole_only: bool = False
+    ) -> Effort:
         workers = torch.get_num_threads() if workers is None else whole_number(workers, "workers", 1, None)
-        steps = default_steps + _STEPS_PER_LABEL * self._search.n_labels if max_steps is None else max_steps
-        return Effort(min(workers, 1024), min(whole_number(steps, "max_steps", 1, None), _LARGEST))
+        if max_steps is None:
+            steps = default_steps + _STEPS_PER_LABEL * self._search.n_labels
+        else:
+            steps = whole_number(max_steps, "max_steps", 1, None)
+        return Effort(min(workers, 1024), min(steps, _LARGEST), whole_only=whole_only)
 
-    def _members(self, listing: Listing) -> Members:
-        return Members(listing, self._search.n_labels, self.label_names, self._p_values, self.threshold.device)
+    def _members(self, listing: Listing, whole_only: bool = False) -> Members:
+        device = self.threshold.device
+        return Members(listing, self._search.n_labels, self.label_names, self._p_values, device, whole_only)
 
     def _listing(self, limit: int, algorithm: str, effort: Effort) -> Listing:
         """Lists the best members, unless they would exceed the memory limit."""
@@ -266,13 +266,14 @@ class LabelSets(Region):
         with suppress(TooMany):  # A high limit is harmless when the sets are small.
             return find(replace(effort, max_members=_FEW_MEMBERS))
         total, most = 0, min(limit, _MAX_MEMBERS + 1)
-        for rows in torch.arange(len(self)).split(max(effort.workers, _MAX_MEMBERS // limit)):
+        for rows in torch.arange(len(self), device="cpu").split(max(effort.workers, _MAX_MEMBERS // limit)):
             count = self._search.select(rows).count(self._thresholds[rows], most, effort)
-            total += int(torch.where(count.complete, count.value, most).sum())
+            total += int(torch.where(count.complete, count.value, 0 if effort.whole_only else most).sum())
             if total > _MAX_MEMBERS:
                 raise ValueError(
                     f"up to {limit:,} members for each of {len(self):,} rows exceed the memory limit of "
-                    f"{MEMORY_LIMIT >> 30} GiB ({_MAX_MEMBERS:,} members): lower limit=, or take fewer rows at a time"
+                    f"{MEMORY_LIMIT >> 30} GiB ({_MAX_MEMBERS:,} members): give a lower limit=, or take fewer "
+                    "rows at a time"
                 )
         return find(effort)
 

@@ -5,7 +5,10 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <span>
+#include <utility>
 
+#include "buffer.h"
 #include "elementary.h"
 
 namespace conformal {
@@ -86,6 +89,33 @@ void insertion_sort(const Record* from, size_t count, Record* to) {
 }
 
 }  // namespace detail
+
+// The cost at this rank, counted from 0, and how many records up to that rank have it.
+template <class Record, class Check>
+std::pair<int64_t, size_t> cost_at_rank(std::span<const Record> records, size_t rank, Buffer<int64_t>& scratch,
+                                        const Check& check) {
+  constexpr int kBits = 6;
+  size_t count = records.size();
+  int64_t* costs = scratch.spare(count);
+  for_each_index(count, check, [&](size_t i) { costs[i] = records[i].cost; });
+  // Each round keeps the costs whose leading bits are those of the one that is sought.
+  while (true) {
+    int64_t least = costs[0], most = least;
+    for (size_t i = 1; i < count; ++i) least = std::min(least, costs[i]), most = std::max(most, costs[i]);
+    if (least == most) return {least, rank + 1};
+    const int shift = std::max(0, static_cast<int>(std::bit_width(static_cast<uint64_t>(most - least))) - kBits);
+    std::array<uint32_t, 1 << kBits> sizes{};
+    for_each_index(count, check, [&](size_t i) { ++sizes[(costs[i] - least) >> shift]; });
+    int64_t bucket = 0;
+    while (rank >= sizes[bucket]) rank -= sizes[bucket++];
+    size_t kept = 0;
+    for_each_index(count, check, [&](size_t i) {
+      const int64_t cost = costs[kept] = costs[i];
+      kept += (cost - least) >> shift == bucket;
+    });
+    count = kept;
+  }
+}
 
 // Stable. `from` has room for 2 * `count` records, which it loses. Costs differ by less than 2^63; `count` < 2^32.
 template <class Record, class Check>

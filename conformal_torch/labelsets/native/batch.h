@@ -94,8 +94,8 @@ class Batch {
   }
 
   // Throws TooMany as soon as the rows have `too_many` members in all.
-  nb::tuple members(In<double, 1> thresholds, size_t limit, const std::string& name, int64_t steps,
-                    size_t too_many) const {
+  nb::tuple members(In<double, 1> thresholds, size_t limit, const std::string& name, int64_t steps, size_t too_many,
+                    bool whole_only) const {
     static const std::map<std::string, Algorithm> algorithms{{"auto", Algorithm::kAuto},
                                                              {"ecp", Algorithm::kEcp},
                                                              {"caecp", Algorithm::kCaecp},
@@ -108,6 +108,7 @@ class Batch {
     std::atomic<size_t> threads_started{0}, total{0};
     share_rows_without_gil(rows_, threads_, [&](Worker& worker) {
       Lister lister(mu_, outputs_, too_many, [&] { worker.check(); });
+      lister.whole_only = whole_only;
       Blocks<Record> blocks;
       const size_t thread = threads_started++;
       for (int64_t row; worker.next(row);) {

@@ -24,6 +24,15 @@ class BestMembers {
     return ranked;
   }
 
+  // As `run`, but it stops at any `keep` members.
+  bool run_any(const RowCosts& costs, Cost threshold, size_t keep, Budget& budget, Collector& found) {
+    walk_.generated = 0;
+    found.reset(keep, kMaxCost);
+    const bool finished = pass(costs, kBelowEverything, std::min(threshold, kMaxCost - 1), budget, found);
+    if (threshold == kMaxCost && finished) add_capped(costs, false, budget, found);
+    return finished;
+  }
+
  private:
   static constexpr Cost kSmallestWidth = Cost{1} << 28;
 

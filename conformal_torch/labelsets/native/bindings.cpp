@@ -34,7 +34,9 @@ NB_MODULE(_search, module) {
   module.attr("MAX_UNITS") = kMaxCost;
   module.def("pairs_seen", &find_pairs_seen);
   module.def("unpack_scores", &unpack_scores);
-  module.def("unpack_labels", &unpack_labels);
+  module.def("unpack", &unpack);
+  module.def("nested_lists", &nested_lists, nb::arg(), nb::arg(), nb::arg().none());
+  module.def("labels_shared", &labels_shared);
   module.def("sum_by_label", &sum_by_label);
   module.def("exp_of_negatives", &exp_of_negatives);
   nb::class_<OwnedInteractions>(module, "Interactions")

@@ -151,18 +151,16 @@ class Collector {
 
   [[gnu::noinline]] void trim() {
     if (!full()) throw TooMany();
-    Record* const last = members_.begin() + keep_ - 1;
-    if (members_.size() < kRecordsBetweenChecks) {
-      std::ranges::nth_element(members_, last, {}, &Record::cost);
-    } else {
-      size_t reads = 0;
-      std::ranges::nth_element(members_, last, {}, [&](const Record& member) {
-        if (++reads % kRecordsBetweenChecks == 0) check();
-        return member.cost;
-      });
-    }
+    // Of those that tie, the earliest stay. std::nth_element would leave that choice to the standard library.
+    const auto [worst, tied] = cost_at_rank(std::span<const Record>(members_), keep_ - 1, costs_, check);
+    size_t kept = 0, ties_left = tied;
+    for_each_index(members_.size(), check, [&, worst = worst](size_t index) {
+      const Record member = members_[index];
+      const bool tie = (member.cost == worst) & (ties_left > 0);
+      members_[kept] = member;
+      kept += (member.cost < worst) | tie, ties_left -= tie;
+    });
     members_.set_size(keep_);
-    const Cost worst = last->cost;
     threshold = worst <= enough_ ? kBelowEverything : worst - 1;
     trim_at_ = keep_ + 1 + keep_ / 2;
   }
@@ -192,6 +190,7 @@ class Collector {
   Cost above_ = 0, enough_ = 0;
   int32_t current_ = kNoStem;
   Buffer<Record> members_, stems_;
+  Buffer<Cost> costs_;
   std::vector<int32_t> renumbered_;
 };
 

@@ -23,6 +23,9 @@ class Lister {
     found_.check = std::move(check);
   }
 
+  // Whether a row that exceeds the limit or the budget gets no members, which saves ranking them.
+  bool whole_only = false;
+
   // Appends the row's records to `out`.
   Listed run(int64_t row, Cost threshold, size_t limit, Algorithm algorithm, Budget& budget, Blocks<Record>& out) {
     const size_t keep = limit + 1;  // One more than is listed shows that the set goes on.
@@ -31,6 +34,17 @@ class Lister {
     if (algorithm != Algorithm::kAuto && threshold < kMaxCost) {
       ranked = run_paper(row, threshold, keep, algorithm, true, budget);
       generated = ecp_.generated;
+    }
+    if (whole_only && !ranked) {
+      if (algorithm == Algorithm::kAuto || threshold == kMaxCost) {
+        outputs_.load(row, mu_, costs_);
+        ranked = best_.run_any(costs_, threshold, keep, budget, found_);
+        generated = best_.generated();
+      }
+      if (!ranked || found_.full()) {
+        out.spare(0);
+        return {0, 0, false, found_.full(), generated};
+      }
     }
     // The paper's algorithms have no notion of the k best: they run again, at the threshold that leaves about k.
     if (!ranked && budget.left() >= 0) {
