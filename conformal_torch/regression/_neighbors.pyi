@@ -3,9 +3,12 @@
 from numpy.typing import NDArray
 
 class Scan:
-    """Searches `points` `[n, d]` by going through all of them. It refers to the array, which must not change."""
+    """Searches `points` `[n, d]` by going through all of them. It refers to the array, which must not change.
 
-    def __init__(self, points: NDArray, /) -> None: ...
+    With `pairs` it shortlists in 16-bit integers, if the processor is faster at those. The results are the same.
+    """
+
+    def __init__(self, points: NDArray, pairs: bool, /) -> None: ...
     def nearest(self, queries: NDArray, out: NDArray, threads: int, /) -> None:
         """Fills int32 `out` `[B, k]` with the `k` nearest points of each query, by ascending index."""
 

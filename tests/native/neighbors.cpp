@@ -50,11 +50,14 @@ void check_searches(int kind, int64_t n, int64_t d, int64_t k, int64_t rows, std
   const auto point_values = draw(kind, n * d, random), query_values = draw(kind, rows * d, random);
   const Matrix points{point_values.data(), n, d}, queries{query_values.data(), rows, d};
   const auto expected = nearest_by_sorting(points, queries, k);
-  const ScanIndex index(points);
-  for (const Kernels& kernels : available_kernels()) {
-    std::vector<int32_t> found(rows * k);
-    Scan(index, kernels, k).nearest(queries, found.data());
-    expect(found == expected, kernels.name);
+  for (const bool pairs : {false, true}) {
+    const ScanIndex index(points, pairs);
+    for (const Kernels& kernels : available_kernels()) {
+      if (pairs && !kernels.sift_pairs) continue;
+      std::vector<int32_t> found(rows * k);
+      Scan(index, kernels, k, Scan::block_size(rows, d, k, 1)).nearest(queries, found.data());
+      expect(found == expected, kernels.name);
+    }
   }
   const KdTree tree(points);
   std::vector<KdTree::Neighbor> heap;
@@ -91,7 +94,7 @@ int main() {
   std::mt19937 random(0);
   for (int kind = 0; kind < kKinds; ++kind) {
     check_searches(kind, 1, 1, 1, 1, random);
-    check_searches(kind, 33, 130, 33, Scan::kBlock, random);
+    check_searches(kind, 33, 130, 33, Scan::kLargestBlock, random);
     check_searches(kind, 3001, 1, 1, 13, random);
     check_searches(kind, 3001, 5, 40, 13, random);
     check_searches(kind, 3001, 2, 700, 3, random);

@@ -16,7 +16,7 @@ def native_search(index):
 
 
 SEARCHES = {
-    "scan": native_search(_neighbors.Scan),
+    "scan": native_search(lambda points: _neighbors.Scan(points, False)),
     "tree": native_search(_neighbors.Tree),
     "torch": lambda points, queries, k: plain.nearest(points.T, queries, k),
 }

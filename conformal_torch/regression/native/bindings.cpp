@@ -22,7 +22,7 @@ void require(bool holds) {
 // An index, with the array that it refers to.
 template <class Index>
 struct Held {
-  explicit Held(In<double, 2> array) : points(checked(array)), index(matrix(points)) {}
+  explicit Held(In<double, 2> array, auto... options) : points(checked(array)), index(matrix(points), options...) {}
 
   static In<double, 2> checked(In<double, 2> array) {
     require(array.size() > 0 && array.shape(0) < (1u << 31) - 1024);
@@ -39,13 +39,18 @@ struct Held {
   Index index;
 };
 
+void make_scan(Held<ScanIndex>* held, In<double, 2> points, bool pairs) {
+  new (held) Held<ScanIndex>(points, pairs && kFastest.sift_pairs);
+}
+
 void scan_nearest(const Held<ScanIndex>& held, In<double, 2> array, Out<int32_t, 2> out, int threads) {
   const Matrix queries = matrix(array);
   const int64_t k = held.checked_k(array, out);
-  share_rows_without_gil((queries.rows + Scan::kBlock - 1) / Scan::kBlock, threads, [&](Worker& worker) {
-    Scan scan(held.index, kFastest, k);
+  const int64_t size = Scan::block_size(queries.rows, held.index.frame.words, k, std::max(threads, 1));
+  share_rows_without_gil((queries.rows + size - 1) / size, threads, [&](Worker& worker) {
+    Scan scan(held.index, kFastest, k, size);
     for (int64_t block; worker.next(block); worker.check()) {
-      const int64_t first = block * Scan::kBlock, rows = std::min<int64_t>(Scan::kBlock, queries.rows - first);
+      const int64_t first = block * size, rows = std::min(size, queries.rows - first);
       scan.nearest({queries[first], rows, queries.columns}, out.data() + first * k);
     }
   });
@@ -118,7 +123,7 @@ void squared_distances(In<double, 3> factors, In<double, 2> centres, In<Number, 
 NB_MODULE(_neighbors, module) {
   using namespace conformal;
   nb::set_leak_warnings(false);  // Python need not free a fitted score before it exits.
-  nb::class_<Held<ScanIndex>>(module, "Scan").def(nb::init<In<double, 2>>()).def("nearest", scan_nearest);
+  nb::class_<Held<ScanIndex>>(module, "Scan").def("__init__", make_scan).def("nearest", scan_nearest);
   nb::class_<Held<KdTree>>(module, "Tree").def(nb::init<In<double, 2>>()).def("nearest", tree_nearest);
   module.def("covariance", covariance);
   module.def("local_factors", local_factors);

@@ -16,45 +16,49 @@ CONFORMAL_KERNEL void store(Number* to, Vector vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
 
+// Appends the points of two vectors that are within the list's limit.
+CONFORMAL_KERNEL void shortlist(Floats left, Floats right, int32_t first, Shortlist& list) {
+  uint32_t within = at_most(left, list.limit) | at_most(right, list.limit) << kFloats;
+  if (!within) return;
+  float values[2 * kFloats];
+  store(values, left), store(values + kFloats, right);
+  int64_t size = list.size;
+  for (; within; within &= within - 1, ++size) {
+    const int lane = std::countr_zero(within);
+    list.value[size] = values[lane], list.index[size] = first + lane;
+  }
+  list.size = size;
+}
+
 // kRows queries against two vectors of points: as many sums as the registers hold.
 CONFORMAL_KERNEL void sift_block(const float* points, int32_t first, int64_t features, const float* queries,
-                                 Shortlist* lists) {
+                                 Shortlist* lists, Lookahead ahead) {
   Floats left[kRows], right[kRows];
-#pragma GCC unroll 12
+  CONFORMAL_UNROLL_ROWS
   for (int row = 0; row < kRows; ++row) left[row] = load<Floats>(points), right[row] = load<Floats>(points + kFloats);
   for (int64_t feature = 0; feature < features; ++feature, queries += kGroup) {
     points += kTile;
+    ahead.fetch(feature);
     const Floats left_points = load<Floats>(points), right_points = load<Floats>(points + kFloats);
-#pragma GCC unroll 12
+    CONFORMAL_UNROLL_ROWS
     for (int row = 0; row < kRows; ++row) {
       left[row] = minus_product(left[row], queries[row], left_points);
       right[row] = minus_product(right[row], queries[row], right_points);
     }
   }
-#pragma GCC unroll 12
-  for (int row = 0; row < kRows; ++row) {
-    Shortlist& list = lists[row];
-    uint32_t within = at_most(left[row], list.limit) | at_most(right[row], list.limit) << kFloats;
-    if (!within) continue;
-    float values[2 * kFloats];
-    store(values, left[row]), store(values + kFloats, right[row]);
-    int64_t size = list.size;
-    for (; within; within &= within - 1, ++size) {
-      const int lane = std::countr_zero(within);
-      list.value[size] = values[lane], list.index[size] = first + lane;
-    }
-    list.size = size;
-  }
+  CONFORMAL_UNROLL_ROWS
+  for (int row = 0; row < kRows; ++row) shortlist(left[row], right[row], first, lists[row]);
 }
 
 CONFORMAL_KERNEL void sift(const float* tiles, int64_t count, int32_t first, int64_t features, const float* group,
-                           Shortlist* lists) {
+                           Shortlist* lists, Lookahead ahead) {
   for (int64_t tile = 0; tile < count; ++tile, tiles += (1 + features) * kTile, first += kTile) {
     for (int row = 0; row < kGroup; row += kRows) {
       for (int lane = 0; lane < kTile; lane += 2 * kFloats) {
-        sift_block(tiles + lane, first + lane, features, group + row, lists + row);
+        sift_block(tiles + lane, first + lane, features, group + row, lists + row, ahead);
       }
     }
+    ahead.start += features * ahead.step;
   }
 }
 
@@ -62,10 +66,16 @@ CONFORMAL_KERNEL void sift(const float* tiles, int64_t count, int32_t first, int
 CONFORMAL_KERNEL Bracket bracket(Shortlist& list, int64_t k, float tolerance) {
   const float *const begin = list.value, *const end = begin + list.size;
   std::fill_n(list.value + list.size, kFloats, std::numeric_limits<float>::quiet_NaN());  // Fails every comparison.
-  Floats lows = Floats{} + kInfinity, highs = -lows;
+  Floats lows = Floats{} + kInfinity, highs = Floats{} + -kInfinity;
   for (const float* at = begin; at < end; at += kFloats) {
     const Floats values = load<Floats>(at);
+#if defined(CONFORMAL_VECTOR_EXTENSIONS)
     lows = values < lows ? values : lows, highs = values > highs ? values : highs;
+#else
+    for (int lane = 0; lane < kFloats; ++lane) {
+      lows[lane] = std::min(lows[lane], values[lane]), highs[lane] = std::max(highs[lane], values[lane]);
+    }
+#endif
   }
   float low = kInfinity, high = -kInfinity;
   for (int lane = 0; lane < kFloats; ++lane) low = std::min(low, lows[lane]), high = std::max(high, highs[lane]);
@@ -136,4 +146,4 @@ CONFORMAL_KERNEL void covariance(Matrix rows, const int32_t* chosen, int64_t k, 
   }
 }
 
-constexpr Kernels kKernels{kName, sift, bracket, covariance};
+constexpr Kernels kKernels{kName, sift, nullptr, bracket, covariance};

@@ -1,4 +1,4 @@
-// Exact nearest neighbours by a scan of all points: shortlisted in float32, and settled in float64 where that is close.
+// Exact nearest neighbours by a scan of all points: shortlisted in few bits, and settled in float64 where it is close.
 #pragma once
 
 #include <numeric>
@@ -10,8 +10,8 @@ namespace conformal {
 
 class ScanIndex {
  public:
-  // `points` must outlive the index.
-  explicit ScanIndex(Matrix points) : ScanIndex(points, spread_sample(points.rows)) {}
+  // `points` must outlive the index. With `pairs`, only kernels that have `sift_pairs` can search it.
+  ScanIndex(Matrix points, bool pairs) : ScanIndex(points, pairs, spread_sample(points.rows)) {}
 
   const Matrix points;
   const Frame frame;
@@ -20,8 +20,8 @@ class ScanIndex {
   static constexpr int64_t kLargestSample = 1024;
 
  private:
-  ScanIndex(Matrix points, const std::vector<int32_t>& chosen)
-      : points(points), frame(points, chosen), all(points, frame, nullptr), sample(points, frame, &chosen) {}
+  ScanIndex(Matrix points, bool pairs, const std::vector<int32_t>& chosen)
+      : points(points), frame(points, chosen, pairs), all(points, frame, nullptr), sample(points, frame, &chosen) {}
 
   // One row from each stretch, at a scrambled place, so that neither sorted nor periodic rows bias it.
   static std::vector<int32_t> spread_sample(int64_t rows) {
@@ -40,30 +40,39 @@ class ScanIndex {
 // One thread's search. Its memory grows with k, and not with the number of points.
 class Scan {
  public:
-  // Queries that share each pass over the points.
-  static constexpr int kBlock = 4 * kGroup;
+  static constexpr int kLargestBlock = 16 * kGroup;
 
-  Scan(const ScanIndex& index, const Kernels& kernels, int64_t k)
+  // How many of `rows` queries should share each pass over the points. More of them save trips to main memory, as long
+  // as their features and shortlists stay in the second-level cache and every thread has a block.
+  static int64_t block_size(int64_t rows, int64_t words, int64_t k, int threads) {
+    const int64_t cached = std::clamp<int64_t>((80 << 10) / (words + k), 4 * kGroup, kLargestBlock) / kGroup * kGroup;
+    const int64_t blocks = std::max<int64_t>(1, (rows + cached * threads - 1) / (cached * threads)) * threads;
+    return std::max<int64_t>(1, (rows + blocks * kGroup - 1) / (blocks * kGroup)) * kGroup;
+  }
+
+  Scan(const ScanIndex& index, const Kernels& kernels, int64_t k, int64_t block)
       : index_(index),
         kernels_(kernels),
+        sift_(index.frame.pairs ? kernels.sift_pairs : kernels.sift),
         k_(k),
-        features_(index.points.columns),
+        words_(index.frame.words),
         full_(std::max(2 * k, ScanIndex::kLargestSample)),
         room_(std::min(full_, index.points.rows) + kPanelTiles * kTile + kTile + 16),
-        values_(std::make_unique_for_overwrite<float[]>(kBlock * room_)),
-        indices_(std::make_unique_for_overwrite<int32_t[]>(kBlock * room_)),
-        groups_(kBlock * features_) {}
+        values_(std::make_unique_for_overwrite<float[]>(block * room_)),
+        indices_(std::make_unique_for_overwrite<int32_t[]>(block * room_)),
+        groups_(block * words_) {}
 
-  // Writes the k nearest points of each of up to kBlock queries, by ascending index. Ties go to the lower index.
+  // Writes the k nearest points of each of up to `block` queries, by ascending index. Ties go to the lower index.
   void nearest(Matrix queries, int32_t* out) {
     queries_ = queries;
     const int groups = (queries.rows + kGroup - 1) / kGroup;
-    float guesses[kBlock];
+    float guesses[kLargestBlock];
     for (int query = 0; query < groups * kGroup; ++query) {
       const bool real = query < queries.rows;
       lists_[query] = {&values_[query * room_], &indices_[query * room_], 0, real ? kInfinity : -kInfinity};
-      float* const place = &groups_[query / kGroup * kGroup * features_ + query % kGroup];
-      if (real) rounding_[query] = Rounding(index_.frame.place(queries[query], place, kGroup), features_);
+      float* const place = &groups_[query / kGroup * kGroup * words_ + query % kGroup];
+      if (real)
+        rounding_[query] = Rounding(index_.frame.place(queries[query], place, kGroup, scratch_), index_.frame.gamma());
     }
     for (int group = 0; group < groups; ++group) guess_limits(group);
     for (int query = 0; query < queries.rows; ++query) guesses[query] = lists_[query].limit;
@@ -82,8 +91,9 @@ class Scan {
 
  private:
   static constexpr int64_t kPanelTiles = 8;
+  static constexpr size_t kTogether = 4;
 
-  const float* group_features(int group) const { return &groups_[group * kGroup * features_]; }
+  const float* group_words(int group) const { return &groups_[group * kGroup * words_]; }
 
   // Sets limits that a little over k points are almost sure to meet, from a sample. Without them, most of the time
   // would go to shortlisting points that later ones push out.
@@ -91,8 +101,8 @@ class Scan {
     const double expected = static_cast<double>(k_) * index_.sample.size() / index_.all.size();
     const int64_t rank = expected + 3 * std::sqrt(expected) + 3;
     if (2 * rank > index_.sample.size() || 2 * index_.sample.size() > index_.all.size()) return;
-    kernels_.sift(index_.sample[0], index_.sample.count(), 0, features_, group_features(group),
-                  lists_ + group * kGroup);
+    sift_(index_.sample[0], index_.sample.count(), 0, words_, group_words(group), lists_ + group * kGroup,
+          {index_.sample[0], 0});
     for (int query = group * kGroup; query < std::min<int>(queries_.rows, (group + 1) * kGroup); ++query) {
       const Rounding& rounding = rounding_[query];
       const float value = kernels_.bracket(lists_[query], rank, rounding.resolution()).high;
@@ -103,11 +113,15 @@ class Scan {
 
   void scan(int first_group, int end_group) {
     // A panel of tiles stays in the cache while every group passes over it.
-    const int64_t panel = std::clamp<int64_t>(128 / features_, 1, kPanelTiles), tiles = index_.all.count();
+    const int64_t panel = std::clamp<int64_t>(128 / words_, 1, kPanelTiles), tiles = index_.all.count();
     for (int64_t tile = 0; tile < tiles; tile += panel) {
-      for (int group = first_group; group < end_group; ++group) {
-        kernels_.sift(index_.all[tile], std::min(panel, tiles - tile), tile * kTile, features_, group_features(group),
-                      lists_ + group * kGroup);
+      // Each group fetches its share of the next panel.
+      const bool whole = tile + 3 * panel < tiles;
+      const int64_t step = whole ? (kTile - 1) / (end_group - first_group) + 1 : 0;
+      Lookahead ahead{index_.all[whole ? tile + panel : tile], step};
+      for (int group = first_group; group < end_group; ++group, ahead.start += panel * words_ * step) {
+        sift_(index_.all[tile], std::min(panel, tiles - tile), tile * kTile, words_, group_words(group),
+              lists_ + group * kGroup, ahead);
         for (int query = group * kGroup; query < (group + 1) * kGroup; ++query) {
           if (lists_[query].size > full_) trim(query);
         }
@@ -131,8 +145,14 @@ class Scan {
     Shortlist& list = lists_[query];
     close_.clear();
     for (int64_t at = 0; at < list.size; ++at) {
-      if (list.value[at] <= sure) continue;
-      close_.emplace_back(squared_distance(queries_[query], index_.points[list.index[at]], features_), at);
+      if (!(list.value[at] <= sure)) close_.emplace_back(0, at);
+    }
+    for (size_t first = 0; first < close_.size(); first += kTogether) {
+      const auto call = [&](size_t at) -> auto& { return close_[std::min(first + at, close_.size() - 1)]; };
+      std::array<const double*, kTogether> points;
+      for (size_t at = 0; at < kTogether; ++at) points[at] = index_.points[list.index[call(at).second]];
+      const auto distances = squared_distances(queries_[query], points, queries_.columns);
+      for (size_t at = 0; at < kTogether; ++at) call(at).first = distances[at];
     }
     const auto losers = close_.end() - (list.size - k_);
     std::nth_element(close_.begin(), losers, close_.end());
@@ -153,14 +173,16 @@ class Scan {
 
   const ScanIndex& index_;
   const Kernels kernels_;
-  const int64_t k_, features_, full_, room_;
+  Sift* const sift_;
+  const int64_t k_, words_, full_, room_;
   std::unique_ptr<float[]> values_;
   std::unique_ptr<int32_t[]> indices_;
   std::vector<float> groups_;
   std::vector<std::pair<double, int64_t>> close_;
+  Frame::Scratch scratch_;
   Matrix queries_{};
-  Shortlist lists_[kBlock] = {};
-  Rounding rounding_[kBlock];
+  Shortlist lists_[kLargestBlock] = {};
+  Rounding rounding_[kLargestBlock];
 };
 
 }  // namespace conformal
