@@ -17,6 +17,7 @@ from conformal_torch.regression.local_tuning import blended_factors, tune
 from conformal_torch.regression.spread import global_covariance
 
 _DEFAULT_WEIGHT = 0.95
+_MANY_NEIGHBORS = 2000
 
 
 class LocalCovariance(Covariance, kind="local_covariance"):
@@ -29,7 +30,7 @@ class LocalCovariance(Covariance, kind="local_covariance"):
 
     Args:
         neighbors: k, as a share of the fitting rows (a float, rounded up), as a count (an int), or `"auto"` to choose
-            by leave-one-out on the fitting rows.
+            by leave-one-out on the fitting rows. A share that comes to more than 2,000 warns, because it is slow.
         local_weight: λ, from 0 to 1. If left out it is 0.95, or is chosen too when `neighbors` is `"auto"`.
 
     After the fit, `score.covariance.n_neighbors` and `.local_weight` are the values in use.
@@ -44,6 +45,7 @@ class LocalCovariance(Covariance, kind="local_covariance"):
     True
     """
 
+    stores_rows = True
     n_neighbors: int
     _features: Tensor
     _residuals: Tensor
@@ -74,6 +76,12 @@ class LocalCovariance(Covariance, kind="local_covariance"):
         elif isinstance(self.neighbors, float):
             # From the decimal that the caller wrote: in floats, 0.07 × 100 rounds up to 8.
             self.n_neighbors = max(2, math.ceil(Fraction(str(self.neighbors)) * n))
+            if self.n_neighbors > _MANY_NEIGHBORS:
+                warn(
+                    f"neighbors={self.neighbors} of {n:,} fitting rows gives every row {self.n_neighbors:,} "
+                    'neighbours, which is slow: pass a count, such as neighbors=200, or neighbors="auto" to choose '
+                    f"one. neighbors={self.n_neighbors} keeps this choice without the warning"
+                )
         else:
             self.n_neighbors = min(self.neighbors, n)
             if self.neighbors > n:
@@ -82,13 +90,21 @@ class LocalCovariance(Covariance, kind="local_covariance"):
 
     def shapes(self, preds: Tensor, features: Tensor | None) -> Shapes:
         assert features is not None
-        if features.device not in self._searches:
-            self._searches[features.device] = kernels.neighbor_search(self._features, self.n_neighbors)
-        neighbors = self._searches[features.device](features, self.n_neighbors)
+        if (search := self._searches.get(features.device)) is None:
+            search = self._searches[features.device] = kernels.neighbor_search(self._features, self.n_neighbors)
+        neighbors = search(features, self.n_neighbors)
         return Shapes(blended_factors(self._residuals, neighbors, self.local_weight, self._overall))
 
+    def to(self, device: torch.device | str) -> Self:
+        moved = super().to(device)
+        # An index holds the features on its device, so only the one that is needed next is kept.
+        for other in self._searches.keys() - ({moved._features.device} if self.is_fitted else set()):
+            self._searches.pop(other, None)
+        return moved
+
     def bytes_per_row(self, device: torch.device) -> int:
-        return kernels.neighbor_bytes(len(self._residuals), self.n_neighbors, len(self._overall), device)
+        n, d = self._features.shape
+        return kernels.neighbor_bytes(n, d, self.n_neighbors, len(self._overall), device)
 
     def state(self) -> State:
         state = {"neighbors": self.neighbors, "local_weight": self.local_weight, "tunes_weight": self._tunes_weight}

@@ -31,14 +31,14 @@ def tune(
 
     A given `weight` is kept. It looks at evenly spaced rows, so its time grows only as one search's does.
     """
-    (n, m), device = residuals.shape, residuals.device
+    (n, m), d, device = residuals.shape, features.shape[1], residuals.device
     weights = _WEIGHTS if weight is None else (weight,)
     counts = _neighbor_counts(n)
     held_out = torch.arange(min(n, _HELD_OUT_ROWS), device=device) * n // min(n, _HELD_OUT_ROWS)
     search = kernels.neighbor_search(features, counts[-1])
     squared, log_det = residuals.new_empty(2, len(counts), len(weights), len(held_out))
     for i, k in enumerate(counts):
-        per_row = kernels.neighbor_bytes(n, k + 1, m, device) + 16 * k + 8 * (4 * m * m + features.shape[1])
+        per_row = kernels.neighbor_bytes(n, d, k + 1, m, device) + 16 * k + 8 * (4 * m * m + d)
         for part in row_chunks(len(held_out), per_row, memory_budget):
             rows = held_out[part]
             neighbors, own = _without_self(search(features[rows], k + 1), rows), residuals[rows]

@@ -30,7 +30,7 @@ def test_neighbors_are_exact(kind, n, d, k):
     assert torch.equal(found.cpu(), nearest_by_sorting(points, queries, k))
 
 
-@pytest.mark.parametrize("m", [1, 2, 3, 16, 33])
+@pytest.mark.parametrize("m", [1, 2, 3, 16, 33, 65])
 def test_scores_and_regions_match_the_cpus(m):
     score, rows = local_score(m), noisy_rows(201, m, seed=1)
     close = {"rtol": 1e-10, "atol": 1e-12, "check_device": False}
@@ -102,17 +102,18 @@ def test_degenerate_rows_give_finite_valid_regions(kind, covariance):
 def test_no_chunk_waits_for_the_device(m):
     score, rows = local_score(m, memory_budget=1 << 20).to("cuda"), on(noisy_rows(500, m, seed=1), "cuda")
     expected = region_of(score, rows, 2.0)
+    expected._holds(rows["target"][:, None])  # The first use of a kernel waits for its check.
     torch.cuda.set_sync_debug_mode("error")
     try:
         chunks = list(score._chunks(rows["preds"], rows["features"]))
-        expected._compare_scores(rows["target"][:, None]), expected.log_size(), expected.bounds()
+        expected._holds(rows["target"][:, None]), expected.log_size(), expected.bounds()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(chunks) > 1
     assert torch.equal(torch.cat([factor for _, _, factor in chunks]), expected.factor)
 
 
-@pytest.mark.parametrize(("m", "k"), [(4, 100), (4, 10_000), (33, 1000)])
+@pytest.mark.parametrize(("m", "k"), [(4, 100), (4, 10_000), (33, 1000), (65, 1000)])
 def test_working_memory_stays_within_the_budget(m, k):
     budget = 32 << 20
     score = ct.EllipsoidScore(ct.LocalCovariance(k), memory_budget=budget).fit(**on(noisy_rows(200_000, m), "cuda"))

@@ -1,24 +1,28 @@
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.moved_bytes import bytes_per_pair
 from conformal_torch.regression import _neighbors, kernels
 from conformal_torch.regression.kernels import cpu, plain
+from conformal_torch.regression.kernels.estimates import Estimates
 from tests.regression.hard_points import KINDS, hard_points, nearest_by_sorting
 
 
-def native_search(index):
+def native_search(index, *options):
     def nearest(points, queries, k):
         found = torch.empty(len(queries), k, dtype=torch.int32)
-        index(points.numpy()).nearest(queries.numpy(), found.numpy(), 2)
+        index(points.numpy(), *options).nearest(queries.numpy(), found.numpy(), 2)
         return found
 
     return nearest
 
 
 SEARCHES = {
-    "scan": native_search(lambda points: _neighbors.Scan(points, False)),
+    "scan": native_search(_neighbors.Scan, False),
+    "scan of pairs": native_search(_neighbors.Scan, True),
     "tree": native_search(_neighbors.Tree),
-    "torch": lambda points, queries, k: plain.nearest(points.T, queries, k),
+    "torch": lambda points, queries, k: plain.nearest(Estimates(points), queries, k),
 }
 
 
@@ -36,6 +40,80 @@ def test_many_rows_with_few_features_use_the_tree_and_stay_exact():
     points, queries = hard_points("near ties", 40_000, 1, 0), hard_points("normal", 5, 1, 1)
     assert cpu.tree_pays(40_000, 1, 8)
     assert torch.equal(kernels.neighbor_search(points, 8)(queries, 8), nearest_by_sorting(points, queries, 8))
+
+
+def test_embeddings_are_scanned_in_integers_unless_they_lie_in_tight_clusters():
+    points, queries = hard_points("normal", 22_000, 97, 0), hard_points("normal", 3, 97, 1)
+    assert cpu.pairs_pay(points, 50)
+    assert torch.equal(kernels.neighbor_search(points, 50)(queries, 50), nearest_by_sorting(points, queries, 50))
+    assert not cpu.pairs_pay(points + 10 * points[torch.arange(22_000) % 5], 50)
+
+
+def test_integers_allow_for_features_that_all_round_the_same_way():
+    # In units of 1/32767 of a point's length, each small feature rounds from 0.49 to 0 or from 0.51 to 1.
+    points = torch.zeros(300, 257, dtype=torch.float64)
+    points[0, 0], points[0, 1:] = 32767, 0.49
+    points[1, 0], points[1, 1:129] = 32767, 0.51
+    points[2:200, 0] = -1e-9  # These are the nearest of all, and put the centre at zero.
+    points[200:, 0] = -1e6
+    query = torch.full((1, 257), 2000.0, dtype=torch.float64).index_fill_(1, torch.tensor(0), 0)
+    expected = nearest_by_sorting(points, query, 199)
+    assert expected[0, :2].tolist() == [0, 2]
+    assert torch.equal(SEARCHES["scan of pairs"](points, query, 199), expected)
+
+
+class CoarseProduct(TorchDispatchMode):
+    """Multiplies matrices as badly as a device may: it cuts operands to bfloat16, and rounds every sum down."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket is not torch.ops.aten.mm:
+            return function(*args, **kwargs or {})
+        left, right = ((each.view(torch.int32) & -(1 << 16)).view(torch.float32).double() for each in args)
+        total = kwargs["out"].zero_()
+        for column, row in zip(left.T, right, strict=True):
+            exact = total + column[:, None] * row
+            total.copy_((exact.view(torch.int64) & -(1 << 29)).view(torch.float64))
+        return total
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("d", [2, 40])
+def test_plain_torch_stays_exact_under_tf32_and_autocast(kind, d):
+    points, queries = hard_points(kind, 1500, d, 0), hard_points(kind, 20, d, 1)
+    queries[:4] *= torch.tensor([[1e3], [1e9], [1e15], [1e40]], dtype=torch.float64)
+    with CoarseProduct(), torch.autocast("cpu", torch.bfloat16):
+        found = SEARCHES["torch"](points, queries, 60)
+    assert torch.equal(found, nearest_by_sorting(points, queries, 60))
+
+
+@pytest.mark.parametrize("d", [1, 3, 200])
+def test_the_estimates_of_near_points_are_within_their_bound(d):
+    points, queries = hard_points("normal", 500, d, 0).exp(), hard_points("normal", 30, d, 1).exp()
+    estimates = Estimates(points)
+    with CoarseProduct():
+        values, lengths = estimates.values(queries)
+    values, near = values.topk(50, largest=False)
+    squared = ((queries[:, None] - points[near]) * estimates._scale).square().sum(dim=2)
+    errors = (values - (squared - lengths[:, None].square()) / 2).abs().amax(dim=1)
+    shares = errors / (estimates.slack(values[:, -1], lengths) / 2)
+    assert 0.001 < shares.max() < 1
+
+
+@pytest.mark.parametrize("k", [50, 400])
+def test_plain_torch_moves_few_bytes_for_each_pair(k):
+    assert bytes_per_pair(8000, 64, k, rows=200) < 150
+
+
+def test_the_default_device_and_dtype_change_no_result():
+    points, queries = hard_points("lattice", 5000, 420, 0), hard_points("lattice", 3, 420, 1)
+    expected = nearest_by_sorting(points, queries, 20)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):
+            found = kernels.neighbor_search(points, 20)(queries, 20), SEARCHES["torch"](points, queries, 20)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert all(torch.equal(each, expected) for each in found)
 
 
 @pytest.mark.parametrize("module", [cpu, plain])

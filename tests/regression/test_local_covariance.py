@@ -1,5 +1,7 @@
 import copy
 import pickle
+import warnings
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 import conformal_torch as ct
 from benchmarks.local_loop import Residuals, batched_scores, loop_scores
 from conformal_torch.regression.local_tuning import _without_self
-from tests.regression.noisy_rows import noisy_rows, predicted
+from tests.regression.noisy_rows import noisy_rows, on, predicted
 
 
 def fitted(covariance, rows, **options):
@@ -114,6 +116,24 @@ def test_a_score_that_was_used_can_be_copied_and_sent_to_another_process():
     expected = score.score(**new)
     for twin in (copy.deepcopy(score), pickle.loads(pickle.dumps(score))):
         assert torch.equal(twin.score(**new), expected)
+
+
+def test_a_share_that_comes_to_very_many_neighbors_warns_and_the_same_count_does_not():
+    rows = noisy_rows(40_001, m=1)
+    with pytest.warns(ct.ConformalWarning, match='2,001 neighbours, which is slow.*"auto"'):
+        assert fitted(ct.LocalCovariance(), rows).covariance.n_neighbors == 2001
+    with warnings.catch_warnings(action="error"):
+        fitted(ct.LocalCovariance(2001), rows)
+
+
+def test_the_index_is_kept_between_calls_and_freed_when_the_score_leaves_its_device():
+    score, new = fitted(ct.LocalCovariance(), noisy_rows(100)), on(noisy_rows(10, seed=1), "meta")
+    score.score(**new)
+    index = weakref.ref(score.covariance._searches[torch.device("meta")])
+    score.score(**new)
+    assert score.covariance._searches == {torch.device("meta"): index()}
+    score.to("cpu")
+    assert index() is None
 
 
 def test_scores_that_share_a_covariance_keep_their_own_fits():
