@@ -16,7 +16,7 @@ from conformal_torch.core.groups import Group, rows_by_group
 from conformal_torch.core.inputs import Array, as_device, as_tensor, count_rows, refuse_rows
 from conformal_torch.core.level import DEFAULT_ALPHA, exact_alpha, rows_needed, too_few_rows
 from conformal_torch.core.p_values import rank_among
-from conformal_torch.core.promise import Outcomes, Promise
+from conformal_torch.core.promise import Outcomes, Promise, SideShare
 from conformal_torch.core.region import PValues, Region
 from conformal_torch.core.score import Score
 from conformal_torch.core.settings import Configured
@@ -131,8 +131,13 @@ class Predictor(Configured, Storable, ABC, Generic[RegionT]):
         self, scores: Tensor, *, alpha: float | None = None, groups: Array | None = None, lowest: Tensor | None = None
     ) -> Outcomes:
         """Gives what `promise.outcomes` gives for the rows' regions, from their `scores` alone."""
-        covered = self.covered(scores, alpha=alpha, groups=groups, lowest=lowest)
-        return Outcomes(covered.nan_to_num(), (~covered.isnan()).double())
+        return Outcomes.of(self.covered(scores, alpha=alpha, groups=groups, lowest=lowest))
+
+    def side_shares(
+        self, scores: Tensor, *, alpha: float | None = None, groups: Array | None = None, lowest: Tensor | None = None
+    ) -> dict[str, SideShare]:
+        """Gives, by the names under which they are logged, the shares that a rule reports beside its `promise`."""
+        return {}
 
     def lowest_thresholds(self, preds: Array, features: Array | None = None) -> Tensor:
         """Gives each row's lowest threshold at which its region is not empty."""

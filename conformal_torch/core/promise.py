@@ -21,6 +21,21 @@ class Outcomes(NamedTuple):
     weight: Tensor
     """How much the row counts. It is 0 for a row that the promise does not speak of."""
 
+    @classmethod
+    def of(cls, value: Tensor, weight: Tensor | float = 1.0) -> "Outcomes":
+        """Makes outcomes in which a row whose `value` is NaN, as for a missing target, does not count."""
+        return cls(value.double().nan_to_num(), (~value.isnan()).double() * weight)
+
+
+class SideShare(NamedTuple):
+    """A share that matters beside a rule's main promise, such as the coverage of the rows that it defers."""
+
+    title: str
+    """What a person reads, such as `Deferred rows covered`."""
+    outcomes: Outcomes
+    alpha: float | None = None
+    """The share is promised to be at least 1 − `alpha` on average. With None, nothing is promised of it."""
+
 
 @dataclass(frozen=True)
 class Promise:
