@@ -15,9 +15,9 @@ from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.rows import Rows
 from conformal_torch.core.usage import Usage, UsedTable
 from conformal_torch.fitting import fit_score
-from conformal_torch.io.layout import label_columns
+from conformal_torch.io.missing_targets import MissingTargets
 from conformal_torch.io.paths import name_of
-from conformal_torch.io.row_reader import MissingTargets, RowReader, open_rows, table_at
+from conformal_torch.io.row_reader import RowReader, open_rows
 from conformal_torch.io.tables import TableError
 from conformal_torch.splitting import Split
 
@@ -115,7 +115,7 @@ def _read(reader: RowReader, split: Split, task: str, seen: _Seen) -> Iterator[R
             seen.digests.append(reuse.row_digests(rows))
             bar.update(len(shard.ids))
             yield rows
-    missing.settle(reader.options)
+    missing.settle(reader.options, reader.training_labels)
 
 
 def _fitting_rows(path: str, like: RowReader, seen: _Seen) -> Rows:
@@ -130,21 +130,18 @@ def _fitting_rows(path: str, like: RowReader, seen: _Seen) -> Rows:
 def _train_labels(path: str, like: RowReader, seen: _Seen) -> Tensor:
     """Reads the labels as sparse `[n, c]`. The model does not run on these rows."""
     layout, places, rows = like.layout, [torch.empty(2, 0, dtype=torch.int64)], 0
-    index = {name: position for position, name in enumerate(layout.names)}
-    with table_at(path, like.options) as table:
-        columns = label_columns(table, like.options, layout, layout.names)
-        for batch in table.batches():
-            labels = batch.labels(columns, layout.names, layout.label_separator)
-            pairs = [(rows + row, index[name]) for row, names in enumerate(labels) for name in names]
-            places.append(torch.tensor(pairs, dtype=torch.int64).reshape(-1, 2).T)
-            rows += len(batch)
-            if layout.output_columns is None:
-                with suppress(TableError):  # Training rows may come without their texts.
-                    seen.digests.append(reuse.text_digests(batch.texts(layout.text_columns)))
+    for batch, labels in like.training_rows(path):
+        places.append(torch.from_numpy(np.stack(labels.nonzero()) + np.array([[rows], [0]])))
+        rows += len(labels)
+        if layout.output_columns is None:
+            with suppress(TableError):  # Training rows may come without their texts.
+                seen.digests.append(reuse.text_digests(batch.texts(layout.text_columns)))
     if not rows:
-        raise ValueError(f"{table.name} has no training rows")
+        raise ValueError(f"{name_of(path)} has no training rows")
     indices = torch.cat(places, dim=1)
     if not indices.numel():
-        raise ValueError(f"no row of {table.name} has a label: if their column is another, name it with --label-column")
+        raise ValueError(
+            f"no row of {name_of(path)} has a label: if their column is another, name it with --label-column"
+        )
     ones = torch.ones(indices.shape[1], dtype=torch.uint8)
-    return torch.sparse_coo_tensor(indices, ones, (rows, len(index)), check_invariants=True).coalesce()
+    return torch.sparse_coo_tensor(indices, ones, (rows, len(layout.names)), check_invariants=True).coalesce()

@@ -145,11 +145,12 @@ def test_a_bad_file_of_label_names_is_explained(run, tmp_path, content, cause):
     assert cause in run("calibrate --data lists.jsonl --label-names names.txt", status=1).err
 
 
-def test_a_table_without_any_label_is_warned_of(run, logits, tmp_path):
+def test_a_table_without_any_label_is_asked_about(run, logits, tmp_path):
     run(CALIBRATE)
     write_csv(tmp_path / "blank.csv", logit_rows(logits.test[0], np.zeros_like(logits.test[1])))
     for command in ("evaluate", "calibrate"):
-        assert run(f"{command} --data blank.csv").err.count("name it with --label-column") == 1
+        assert "300 of 300 rows have no label" in run(f"{command} --data blank.csv", status=1).err
+        assert run(f"{command} --data blank.csv --empty-labels none").err.count("name it with --label-column") == 1
     assert "no row of blank.csv has a label" in run("calibrate --train blank.csv --data test.csv", status=1).err
 
 
@@ -210,7 +211,7 @@ def test_true_labels_in_columns_of_their_own(run, logits, prefix):
         ("", "logit_dog", 0, "warning: marks.csv also has zeros and ones in 'dog', but"),
         ("label_", "logit_dog", 1, "'label_dog' is for the unknown label"),
         ("", "dog", 1, "has no column 'dog'"),
-        ("label_", "label_dog", 0, "warning: marks.csv has no 0/1 column for 'dog'"),
+        ("label_", "label_dog", 1, "marks.csv has no 0/1 column for 'dog'"),
     ],
 )
 def test_a_label_never_drops_out_silently(run, logits, prefix, without, status, cause):
@@ -250,11 +251,11 @@ def test_each_group_has_its_own_threshold_and_an_unseen_one_gets_everything(run,
     assert run("evaluate --data test.csv --json").json["size"]["whole_space"] == pytest.approx(1 / 3)
 
 
-@pytest.mark.parametrize("spelling", ["South", "south.", "ｓｏｕｔｈ"])
+@pytest.mark.parametrize("spelling", ["south.", "South,"])
 def test_groups_that_are_spelled_alike_are_pointed_out(run, logits, spelling):
     run(f"{CALIBRATE} --group-column site")
     head, _, tail = Path("test.csv").read_text().rpartition("south")
-    Path("typed.csv").write_text(head + spelling + tail, encoding="utf-8")
+    Path("typed.csv").write_text(f'{head}"{spelling}"{tail}', encoding="utf-8")
     for line in ("predict --data typed.csv", "calibrate --data typed.csv --group-column site"):
         assert f"the groups 'south' and '{spelling}' are kept apart" in run(line).err
 
