@@ -116,7 +116,7 @@ def _predict(command: argparse.ArgumentParser) -> None:
         "--limit",
         type=_whole_number(1, 1_000_000),
         metavar="N",
-        help="the most sets listed a row (default: 100; CSV 10; text 5)",
+        help="list only the best N combinations a row (default: the whole set, or none of one above 10,000)",
     )
     add("--explain", action="store_true", help="add confidence, credibility and the labels that exclude each other")
     _using_a_calibration(command)

@@ -25,8 +25,6 @@ from conformal_torch.io.writers import format_of, write
 from conformal_torch.models.calibrated import Calibrated, ModelOptions, load_calibrated
 from conformal_torch.models.text import TextModel
 
-# A spreadsheet's cell holds 32,767 characters, and a person reads only a few lines.
-_DEFAULT_LIMIT = {"jsonl": 100, "parquet": 100, "csv": 10, "text": 5}
 _HEADING_WIDTH = 100
 
 
@@ -73,7 +71,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _request(loaded: Calibrated, names: list[str], arguments: Namespace) -> Request:
-    options = AnswerOptions(names, arguments.limit, arguments.explain)
+    options = AnswerOptions(names, arguments.limit, arguments.explain, arguments.format in ("jsonl", "parquet"))
     return Request(loaded.predictor, arguments.alpha, arguments.non_empty, options)
 
 
@@ -99,7 +97,12 @@ def _counted(shards: Iterable[list[Any]], counts: Counter[str]) -> Iterator[list
 def _summarise(counts: Counter[str], arguments: Namespace) -> None:
     where = f" in {arguments.output}" if arguments.output else ""
     say(f"answered {counts['rows']:,} row{'s' * (counts['rows'] != 1)} at alpha {arguments.alpha:g}{where}")
-    if counts["partly_listed"]:
+    if counts["partly_listed"] and arguments.limit is None:
+        say(
+            f'{counts["partly_listed"]:,} of them have a set too large to list here ("complete": false). "best_sets" '
+            "holds only their best few, and the guarantee is about the whole set: --limit N lists the best N"
+        )
+    elif counts["partly_listed"]:
         say(
             f"{counts['partly_listed']:,} of them had more combinations than the {arguments.limit:,} listed "
             '("complete": false). The guarantee is about the whole set: raise --limit to list more'
@@ -115,7 +118,6 @@ def _settle_output(arguments: Namespace) -> None:
         arguments.format = format_of(arguments.output)
     if arguments.format is None:
         arguments.format = "text" if arguments.text and sys.stdout.isatty() else "jsonl"
-    arguments.limit = arguments.limit or _DEFAULT_LIMIT[arguments.format]
 
 
 def _text_rows(model: TextModel, known: Layout, arguments: Namespace) -> Rows:

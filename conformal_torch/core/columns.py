@@ -3,10 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, Self
 
+import numpy as np
 from torch import Tensor
+
+from conformal_torch.core.packed import Lists, Names
 
 Record = dict[str, Any]
 """One row's answer. It holds JSON values only, so what is infinite is None."""
@@ -21,9 +23,11 @@ class AnswerOptions:
 
     names: list[str]
     """The names of the labels or the targets."""
-    limit: int = 100
-    """The most combinations listed for a row."""
+    limit: int | None = None
+    """The most combinations listed for a row. Without it, a set is listed whole or not at all."""
     explain: bool = False
+    whole_sets: bool = True
+    """Whether whole sets are wanted where there is no `limit`. A spreadsheet has no room for them."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Column:
     """One output field, with a JSON value for each row.
 
     The `type` is `float`, `bool` or `str`, a list of one type such as `[str]`, or a dict of named types.
+    `values` may be `Packed`, which `pyarrow.array` takes without making a Python object for each.
     """
 
     type: Any
@@ -52,8 +57,8 @@ class Column:
     @classmethod
     def labels(cls, on: Tensor, names: Sequence[str]) -> Self:
         """Makes a field that lists the labels which are on in a bool `[B, c]` tensor."""
-        named = map(names.__getitem__, on.nonzero()[:, 1].tolist())
-        return cls([str], [list(islice(named, count)) for count in on.sum(dim=1).tolist()])
+        rows, labels = np.divmod(np.flatnonzero(on.cpu().numpy()), max(on.shape[1], 1))
+        return cls([str], Lists(rows.searchsorted(np.arange(len(on) + 1)), Names(labels, names)))
 
 
 def size_columns(log_size: Tensor, exact: Tensor) -> dict[str, Column]:

@@ -1,8 +1,8 @@
 """Ranks scores among the calibration scores of their row's group."""
 
-import math
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,19 +12,26 @@ from conformal_torch.core.region import PValues
 
 def rank_among(calibration: dict[Group, Tensor], members: dict[Group, Tensor]) -> PValues:
     """Gives the p-values of a batch, from each group's sorted scores and the rows that are its `members`."""
-    unseen = torch.empty(0, dtype=torch.float64)
-    group_of_row = torch.empty(sum(map(len, members.values())), dtype=torch.int64)
-    for number, index in enumerate(members.values()):
-        group_of_row[index] = number
-    return partial(_p_values, [calibration.get(group, unseen) for group in members], group_of_row)
+    # Nothing is worked out before it is asked for, since most regions never give a p-value.
+    return partial(_p_values, [calibration.get(group) for group in members], list(members.values()))
 
 
-def _p_values(sorted_scores: list[Tensor], group_of_row: Tensor, scores: Tensor, rows: Tensor) -> Tensor:
+def _p_values(calibrations: list[Tensor | None], members: list[Tensor], scores: Tensor, rows: Tensor) -> Tensor:
     # On the CPU, because a GPU divides by multiplying with the reciprocal, which can lift a p-value above α.
-    flat, groups = scores.cpu().reshape(-1), group_of_row[rows.cpu().reshape(-1)]
-    p_values = torch.empty_like(flat)
-    by_group = groups.argsort().split(groups.bincount(minlength=len(sorted_scores)).tolist()) if len(flat) else ()
-    for calibration, index in zip(sorted_scores, by_group, strict=False):
-        n = len(calibration)
-        p_values[index] = (1 + n - torch.searchsorted(calibration, flat[index])).double() / (n + 1)
-    return p_values.masked_fill(flat.isnan(), math.nan).reshape(scores.shape).to(scores.device)
+    flat = scores.cpu().numpy().ravel()
+    if len(members) == 1:
+        p_values = _ranked(flat, calibrations[0])
+    else:
+        group_of_row = np.empty(sum(map(len, members)), np.int64)
+        for number, index in enumerate(members):
+            group_of_row[index.numpy()] = number
+        groups, p_values = group_of_row[rows.cpu().numpy().ravel()], np.empty(len(flat))
+        by_group = np.split(groups.argsort(), np.bincount(groups).cumsum())
+        for calibration, chosen in zip(calibrations, by_group, strict=False):
+            p_values[chosen] = _ranked(flat[chosen], calibration)
+    return torch.from_numpy(p_values.reshape(scores.shape)).to(scores.device)
+
+
+def _ranked(scores: np.ndarray, calibration: Tensor | None) -> np.ndarray:
+    known = np.empty(0) if calibration is None else calibration.numpy()
+    return np.where(np.isnan(scores), np.nan, (1 + len(known) - known.searchsorted(scores)) / (len(known) + 1))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from conformal_torch.core.chance import Chance, range_of_chance
-from conformal_torch.core.inputs import Array, as_tensor
+from conformal_torch.core.inputs import Array
 
 if TYPE_CHECKING:
     from conformal_torch.core.region import Region, Size
@@ -55,9 +55,7 @@ class Promise:
         covered = region.contains(target)
         if covered.ndim != 1:
             raise ValueError(f"target must have one output a row, but has {covered.shape[1]} candidates a row")
-        known = torch.ones_like(covered)
-        if region.drop_missing:
-            known = ~as_tensor(target, "target").isnan()[..., None].flatten(1).any(dim=1)
+        known = region.known(target) if region.drop_missing else torch.ones_like(covered)
         return Outcomes(covered.double(), known.double().to(covered.device))
 
     def label_outcomes(self, region: "Region", target: Tensor, outcomes: Outcomes) -> tuple[Tensor, Outcomes]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from conformal_torch.core.columns import AnswerOptions, Column, Record, records, size_columns
-from conformal_torch.core.inputs import Array
+from conformal_torch.core.inputs import Array, as_tensor
 from conformal_torch.core.promise import Promise
 
 PValues = Callable[[Tensor, Tensor], Tensor]
@@ -65,6 +65,10 @@ class Region(ABC):
     @abstractmethod
     def bounds(self) -> tuple[Tensor, Tensor]:
         """`(lower, upper)`: a box around each row's region. For labels, these are the certain and the possible ones."""
+
+    def known(self, target: Array) -> Tensor:
+        """bool `[B]`: whether nothing is missing from each row's target."""
+        return ~as_tensor(target, "target").isnan()[..., None].flatten(1).any(dim=1)
 
     def size(self) -> Size:
         """`log_size`, with whether it is exact and its standard error."""

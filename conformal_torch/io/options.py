@@ -40,7 +40,7 @@ class TableOptions:
     skip_empty_texts: bool = False
     shard_rows: int | None = None
     batch_size: int = 32
-    limit: int = 1
+    limit: int | None = 1
     device: str | None = None
     task: str | None = None
     """The task of the score that was asked for, which decides between several kinds of saved output."""

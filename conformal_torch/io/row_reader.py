@@ -25,6 +25,7 @@ _BATCHES_SORTED_TOGETHER = 8
 _SAVED_ROWS = 1024
 _MOST_OUTPUTS = 1 << 22
 _MOST_LISTED = 1 << 20
+_USUAL_WHOLE_SET = 2_500  # Without a limit a row lists up to 10,000 members, but few rows come near that.
 
 
 class _Truth(NamedTuple):
@@ -252,4 +253,4 @@ def open_rows(
 def _shard_rows(options: TableOptions, known: Layout, model: TextReader | None) -> int:
     rows = _SAVED_ROWS if model is None else _BATCHES_SORTED_TOGETHER * options.batch_size
     width = len(model.names if model else known.names or "?")
-    return max(SMALLEST_SHARD, min(rows, _MOST_OUTPUTS // width, _MOST_LISTED // options.limit))
+    return max(SMALLEST_SHARD, min(rows, _MOST_OUTPUTS // width, _MOST_LISTED // (options.limit or _USUAL_WHOLE_SET)))
