@@ -1,7 +1,8 @@
 """Finds the columns that hold a table's labels, and reads them in whichever form they have."""
 
 from collections.abc import Sequence
-from itertools import chain, compress
+from functools import cached_property
+from itertools import chain, compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -92,7 +93,7 @@ class LabelColumns:
         if width == 1:
             return cells
         # In numbered columns, null and NA also fill the places that a row does not need.
-        if self.vocabulary is None:
+        if self.vocabulary is None and self._is_filled_up:
             cells = [None if cell and is_unknown(cell[0]) else cell for cell in cells]
         spread = (cells[start : start + width] for start in range(0, len(cells), width))
         return [
@@ -128,6 +129,13 @@ class LabelColumns:
         else:
             cause = "has no value" if is_blank(value) else f"holds {shown(value)}"
         return self._raw.cell_error(block.numbers[row], position, f"{cause}, so the row's labels are unknown")
+
+    @cached_property
+    def _is_filled_up(self) -> bool:
+        """Whether NA only ever ends a row of numbered columns. One that stands before a label is a label too."""
+        cells, width = self._raw.head.cells(self.positions), len(self.positions)
+        pairs = (pair for start in range(0, len(cells), width) for pair in pairwise(cells[start : start + width]))
+        return not any(isinstance(left, str) and is_unknown(left) and is_name(right) for left, right in pairs)
 
     def _cells(self, block: Block) -> list[tuple[str, ...] | None]:
         values = block.cells(self.positions)
