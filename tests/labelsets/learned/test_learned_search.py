@@ -124,7 +124,7 @@ def test_a_search_that_is_cut_short_says_so_and_errs_on_the_safe_side():
     case = Case(10, 200, 200)
     threshold = case.scores.quantile(0.6, dim=1)
     sets, expected = case.score.region(case.logits, threshold), (case.scores <= threshold[:, None]).sum(dim=1)
-    count, members = sets.count(max_steps=30), sets.members(max_steps=30)
+    count, members = sets.count(max_steps=30), sets.members(1000, max_steps=30)
     assert not count.complete.any()
     assert not members.complete.any()
     assert (count.value <= expected).all()
