@@ -1,5 +1,6 @@
 """One conformal predictor per label, joined by the union bound."""
 
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Self
@@ -22,7 +23,7 @@ class BinaryRelevancePredictor(Predictor[LabelBoxes], kind="binary_relevance_pre
     are means over all rows: a rare label may be missed in most of the rows that have it. It needs c / α − 1
     calibration rows, keeps `c` numbers for each, and its boxes are far larger than `InteractionScore`'s sets.
 
-    `inputs` is `"logits"` or `"probabilities"`. `preds` and the 0/1 `target` are `[B, c]`. `predict` gives each row's
+    The arguments are those of `InteractionScore`. `preds` and the 0/1 `target` are `[B, c]`. `predict` gives each row's
     `.certain` and `.possible` labels, and as `.threshold` the largest of the labels' own.
 
     >>> predictor = BinaryRelevancePredictor(inputs="probabilities")
@@ -34,8 +35,10 @@ class BinaryRelevancePredictor(Predictor[LabelBoxes], kind="binary_relevance_pre
 
     score: LabelErrorScore
 
-    def __init__(self, inputs: str = "logits", label_names: Sequence[str] | None = None) -> None:
-        super().__init__(LabelErrorScore(inputs, label_names))
+    def __init__(
+        self, inputs: str | None = None, label_names: Sequence[str] | None = None, drop_missing: bool = False
+    ) -> None:
+        super().__init__(LabelErrorScore(inputs, label_names, drop_missing))
 
     def scores(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
         """float64 `[B, c]`: each label's error |ŷ − y|, or for logits its logit."""
@@ -49,11 +52,13 @@ class BinaryRelevancePredictor(Predictor[LabelBoxes], kind="binary_relevance_pre
         return self.score.boxes(self.score.outputs(preds, self._n_labels()), thresholds)
 
     def _covered(self, scores: Tensor, thresholds: Tensor) -> Tensor:
-        return (scores <= thresholds).all(dim=1).double() if len(scores) else scores.new_empty(0).double()
+        if not len(scores):
+            return scores.new_empty(0).double()
+        return (scores <= thresholds).all(dim=1).double().masked_fill(scores.isnan().any(dim=1), math.nan)
 
     @classmethod
     def _uncalibrated(cls, state: State) -> Self:
-        return cls(state["score"].inputs, state["score"].label_names)
+        return cls(**state["score"].shared_state())
 
     def _thresholds(self, alpha: float | None, groups: Array | None, rows: int) -> Tensor:
         thresholds = super()._thresholds(alpha, groups, rows)

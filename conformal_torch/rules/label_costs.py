@@ -2,30 +2,23 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from conformal_torch.core.inputs import Array, as_tensor, row_thresholds
-from conformal_torch.core.score import Score
 from conformal_torch.core.state import State
-from conformal_torch.labelsets.checks import checked_inputs, checked_names, checked_outputs
+from conformal_torch.labelsets.classifier_score import ClassifierScore
 from conformal_torch.rules.label_boxes import LabelBoxes, true_labels
 
 _LARGEST = torch.finfo(torch.float64).max
 
 
-class PerLabelScore(Score):
+class PerLabelScore(ClassifierScore):
     """The largest of a label set's per-label costs. There is nothing to fit."""
 
-    task = "labels"
-    learns_from_preds = needs_features = False
-
-    def __init__(self, inputs: str = "logits", label_names: Sequence[str] | None = None) -> None:
-        self.inputs = checked_inputs(inputs)
-        self.label_names = checked_names(label_names)
+    learns_from_preds = False
 
     @property
     def n_labels(self) -> int | None:
@@ -56,7 +49,7 @@ class PerLabelScore(Score):
         expected = self.n_labels or n_labels
         if expected is None and (given.ndim != 2 or given.shape[1] == 0):
             raise ValueError(f"preds has shape {tuple(given.shape)}, but must have shape (rows, labels)")
-        return checked_outputs(given, expected or given.shape[1], self.inputs).to(given.device)
+        return self.checked_outputs(given, expected or given.shape[1]).to(given.device)
 
     @abstractmethod
     def costs(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,7 +62,8 @@ class PerLabelScore(Score):
     def label_scores(self, preds: Array, target: Array) -> Tensor:
         """float64 `[B, c]`: what each label's true value costs."""
         outputs = self.outputs(preds)
-        return torch.where(true_labels(target, outputs), *self.costs(outputs))
+        labels = true_labels(self, target, outputs)
+        return labels.mask(torch.where(labels.on, *self.costs(outputs)))
 
     def score(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
         return self.label_scores(preds, target).amax(dim=1)
@@ -86,14 +80,14 @@ class PerLabelScore(Score):
         present, absent = self.costs(outputs)
         thresholds = thresholds.to(outputs.device)
         certain = (absent > thresholds).expand_as(outputs).contiguous()
-        return LabelBoxes(certain, present <= thresholds, thresholds.amax(dim=1), self.label_names)
+        return LabelBoxes.of(self, certain, present <= thresholds, thresholds.amax(dim=1))
 
     def state(self) -> State:
-        return {"inputs": self.inputs, "label_names": self.label_names}
+        return self.shared_state()
 
     @classmethod
     def from_state(cls, state: State) -> Self:
-        return cls(state["inputs"], state["label_names"])
+        return cls(**cls.shared_arguments(state))
 
 
 class LabelErrorScore(PerLabelScore, kind="label_error_score"):
