@@ -81,7 +81,7 @@ class FoldRanking:
         """From sorted `(score, fold)` pairs."""
         groups = []
         for group, rows in members.items():
-            scores, folds = calibration.get(group, torch.empty(0, 2, dtype=torch.float64)).unbind(dim=1)
+            scores, folds = calibration.get(group, torch.empty(0, 2, dtype=torch.float64, device="cpu")).unbind(dim=1)
             by_fold = scores[folds.argsort(stable=True)].split(folds.long().bincount(minlength=n_folds).tolist())
             groups.append((rows, list(by_fold)))
         return cls(groups, n_folds)
@@ -102,7 +102,7 @@ class FoldRanking:
         if scores.ndim != 2 or scores.shape[1] != self.n_folds:
             raise ValueError(f"scores has shape {tuple(scores.shape)}, but must be [rows, {self.n_folds}]")
         scores = scores.to("cpu", torch.float64)
-        votes, sizes = torch.zeros(2, len(scores), dtype=torch.int64)
+        votes, sizes = torch.zeros(2, len(scores), dtype=torch.int64, device="cpu")
         for rows, by_fold in self.groups:
             columns = scores[rows].T.contiguous()
             sizes[rows] = sum(map(len, by_fold))
@@ -132,6 +132,9 @@ class CrossRegions(Region):
     def contains(self, target: Array) -> Tensor:
         """bool `[B]`: whether each row's region holds its target."""
         return self._ranking.accepts(self._outputs.scores(target), self._alpha)
+
+    def known(self, target: Array) -> Tensor:
+        return ~self._outputs.scores(target).isnan().any(dim=1)
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         """`(lower, upper)`: a box around each region. With one target it is the CV+ interval.

@@ -52,9 +52,7 @@ class Decisions(Region):
     def __getitem__(self, rows: int | slice | Array) -> "Decisions":
         index = row_index(rows, len(self))
         found = LabelProbabilities(*(field[index] for field in self._found))
-        part = Decisions(self.accepted[index], found, self.sets[index])
-        part.promise = self.promise
-        return part
+        return self._as_part(Decisions(self.accepted[index], found, self.sets[index]), index)
 
     def names(self, row: int) -> list[str]:
         """The labels of one row's best guess. Without `label_names`, a label's name is its number."""
@@ -74,7 +72,6 @@ class Decisions(Region):
         return self.sets.contains(target)
 
     def known(self, target: Array) -> Tensor:
-        """bool `[B]`: whether all of each row's labels are known."""
         return self.sets.known(target)
 
     def log_size(self) -> Tensor:

@@ -65,7 +65,7 @@ class LabelBoxes(Region):
     def __getitem__(self, rows: int | slice | Array) -> Self:
         index, part = row_index(rows, len(self)), copy.copy(self)
         vars(part).update({name: each[index] for name, each in vars(self).items() if isinstance(each, Tensor)})
-        return part
+        return self._as_part(part, index)
 
     def __repr__(self) -> str:
         return f"LabelBoxes(rows={len(self)}, labels={self.possible.shape[1]})"
@@ -82,7 +82,6 @@ class LabelBoxes(Region):
         return labels.mask(torch.where(labels.on, self.possible, ~self.certain).all(dim=1), False)
 
     def known(self, target: Array) -> Tensor:
-        """bool `[B]`: whether all of each row's labels are known."""
         return true_labels(self, target, self.possible).mask(self.possible.new_ones(len(self)), False)
 
     def recall(self, target: Array) -> Tensor:

@@ -21,6 +21,9 @@ _CUTOFFS = 1 / (1 + np.exp(-_LOG_ODDS))  # Fixed before any row is seen, stricte
 _LARGEST_LOSS = 0.9
 # Bolder bets suit rows that assert few labels. Timid ones allow a higher cap. Each has its share of the risk.
 _BETS = {1.0: 0.8, 0.25: 0.1, 3.0: 0.1}
+# Where testing starts, in log odds above 1 − α, with each start's share of the risk. The evidence peaks at 0 if the
+# probabilities are right. The other starts are for if they are not.
+_STARTS = {16: 0.04, 6: 0.04, 2: 0.1, 0: 0.75, -2: 0.07}
 
 
 class Assertion(NamedTuple):
@@ -53,7 +56,7 @@ def flawless_rows_needed(alpha: float, risk: float) -> int:
 
     def enough(n: int) -> bool:
         return any(
-            n * math.log1p(alpha * _bet(n, alpha, risk, boldness)[0]) >= -math.log(share * risk)
+            n * math.log1p(alpha * _bet(n, alpha, risk, boldness)[0]) >= -math.log(share * _STARTS[0] * risk)
             for boldness, share in _BETS.items()
         )
 
@@ -68,9 +71,9 @@ def _bet(n: int, alpha: float, risk: float, boldness: float) -> tuple[float, int
 
 
 def _starts(alpha: float, risk: float) -> dict[int, float]:
-    """The evidence peaks at a probability of 1 − α if the probabilities are right. The other starts are for if not."""
+    """Gives the places among the cutoffs at which testing starts, with their shares of `risk`."""
     peak, starts = math.log((1 - alpha) / alpha), dict[int, float]()
-    for log_odds, share in ((peak + 16, 0.04), (peak + 6, 0.04), (peak + 2, 0.1), (peak, 0.75), (peak - 2, 0.07)):
-        place = int(np.abs(_LOG_ODDS - log_odds).argmin())
+    for above, share in _STARTS.items():
+        place = int(np.abs(_LOG_ODDS - peak - above).argmin())
         starts[place] = starts.get(place, 0) + share * risk
     return starts
