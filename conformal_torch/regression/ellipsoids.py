@@ -89,7 +89,9 @@ class Ellipsoids(RegressionRegion):
 
     def columns(self, options: AnswerOptions) -> dict[str, Column]:
         """Gives the fields that the command writes: those of every region, with `radius` and `covariance`."""
-        shape = {"radius": Column.of(self.radius), "covariance": Column([[float]], self.covariance.tolist())}
+        shared = len(self._shape) == 1  # Then one list serves all rows.
+        covariances = self.covariance[:1].tolist() * len(self) if shared else self.covariance.tolist()
+        shape = {"radius": Column.of(self.radius), "covariance": Column([[float]], covariances)}
         return super().columns(options) | shape
 
     def _admits_nothing(self) -> Tensor:

@@ -24,6 +24,7 @@ _STD_OF: dict[str, Callable[[Tensor], Tensor]] = {
 }
 FORMS = (*_MATRIX_FORMS, *_STD_OF)
 
+_ADVICE = f"form= can be {', '.join(FORMS)}, and a spread that can be 0 needs a small one added"
 _SMALLEST_PIVOT = 1e-7  # As a share of the target's variance: float32 cannot tell less from zero.
 _SMALLEST_EIGENVALUE = 1e-5  # Of the correlations. Float32, or six digits in a table, leave less of a zero.
 _TOLERANCE = 0.02  # On correlations: what a product in bfloat16 may be off by.
@@ -94,7 +95,7 @@ class PredictedCovariance(Covariance, kind="predicted_covariance"):
         faults = [self._faults(part.double()) for part in parts]
         for problem in faults[0]:
             bad = torch.cat([found[problem] for found in faults])
-            refuse_rows(bad, f"the predicted {self.form} in features {problem}", f"form= can be {', '.join(FORMS)}")
+            refuse_rows(bad, f"the predicted {self.form} in features {problem}", _ADVICE)
 
     def shapes(self, preds: Tensor, features: Tensor | None) -> Shapes:
         assert features is not None
