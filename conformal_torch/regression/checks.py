@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,11 +40,20 @@ def fitting_rows(
         raise ValueError("a regression score learns from residuals: pass preds= to fit as well as target=")
     preds = checked_preds(preds)
     residuals = checked_target(target, preds, drop_missing=drop_missing).double() - preds
-    features = checked_features(features, preds).double() if needs_features else None
+    features = checked_features(features, preds) if needs_features else None
     kept = (~residuals.isnan().any(dim=1)).nonzero().flatten()
     if len(kept) < 2:
         raise ValueError(f"fit needs at least 2 rows with no missing target, but got {len(kept)}")
-    return FittingRows(preds, residuals, features).take(kept)
+    return FittingRows(preds[kept], residuals[kept], None if features is None else _copied(features, kept))
+
+
+def _copied(features: Tensor, rows: Tensor) -> Tensor:
+    """Copies some rows to float64. With embeddings, this is most of the time that a fit takes."""
+    features = features if len(rows) == len(features) else features[rows]
+    if not features.is_cpu:
+        return features.to(torch.float64, copy=True)
+    # NumPy asks Linux for huge pages, which are filled several times as fast as torch's small ones.
+    return torch.from_numpy(np.empty(features.shape)).copy_(features)
 
 
 def checked_preds(preds: Array, n_targets: int | None = None) -> Tensor:
@@ -61,10 +71,17 @@ def checked_preds(preds: Array, n_targets: int | None = None) -> Tensor:
     return tensor.double()
 
 
-def checked_target(target: Array, preds: Tensor, *, drop_missing: bool, candidates: bool = False) -> Tensor:
+def checked_target(target: Array, preds: Tensor, *, drop_missing: bool) -> Tensor:
+    """Shapes `target` like the checked `preds`, and checks its values."""
+    tensor = shaped_target(target, preds)
+    refuse_bad_targets(tensor, drop_missing=drop_missing)
+    return tensor
+
+
+def shaped_target(target: Array, preds: Tensor, *, candidates: bool = False) -> Tensor:
     """Shapes `target` like the checked `preds` and moves it to their device, in the caller's dtype.
 
-    With `candidates`, `[B, K, m]` passes too. NaN stands for a missing target, and passes only with `drop_missing`.
+    With `candidates`, `[B, K, m]` passes too.
     """
     tensor = _dense(target, "target")
     shape, (rows, m) = tuple(tensor.shape), preds.shape
@@ -72,11 +89,15 @@ def checked_target(target: Array, preds: Tensor, *, drop_missing: bool, candidat
     if tensor.ndim not in ((2, 3) if candidates else (2,)) or (tensor.shape[0], tensor.shape[-1]) != (rows, m):
         many = f", or ({rows}, K, {m}) for K candidates a row" if candidates else ""
         raise ValueError(f"target has shape {shape}, but must have the shape of preds, {(rows, m)}{many}")
-    if not _in_range(tensor):
-        if not drop_missing:
-            refuse_rows(tensor.isnan(), "target is missing (NaN)", _DROP_ADVICE)
-        _refuse_huge_values(tensor, "target")
     return tensor.to(preds.device)
+
+
+def refuse_bad_targets(target: Tensor, *, drop_missing: bool) -> None:
+    """Refuses values that are too large. NaN stands for a missing target, and passes only with `drop_missing`."""
+    if not _in_range(target):
+        if not drop_missing:
+            refuse_rows(target.isnan(), "target is missing (NaN)", _DROP_ADVICE)
+        _refuse_huge_values(target, "target")
 
 
 def checked_features(features: Array | None, preds: Tensor, n_features: int | None = None) -> Tensor:

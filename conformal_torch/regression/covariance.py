@@ -66,7 +66,7 @@ class Covariance(Configured, LearnedState, ABC):
     def shapes(self, preds: Tensor, features: Tensor | None) -> Shapes:
         """Gives the shapes of a chunk of float64 `preds` `[B, m]` and `features` `[B, d]`, on this object's device.
 
-        A row's result must not depend on the other rows, and nothing here may wait for the device.
+        A row's result must not depend on the other rows. Avoid waiting for the device, since this runs for each chunk.
         """
 
     def check(self, preds: Tensor, features: Tensor | None) -> None:

@@ -12,6 +12,7 @@ from conformal_torch.core.inputs import Array
 from conformal_torch.core.projection import Ends, project
 from conformal_torch.core.region import Size
 from conformal_torch.regression import kernels
+from conformal_torch.regression.checks import refuse_bad_targets
 from conformal_torch.regression.chunks import row_chunks
 from conformal_torch.regression.radial import Radial, log_determinant, log_unit_ball, sum_columns
 from conformal_torch.regression.region import RegressionRegion
@@ -115,6 +116,16 @@ class Ellipsoids(RegressionRegion):
         deviations = self._of_factors(lambda factor: sum_columns(factor * factor).sqrt())
         radius = (self.radius * (1 + _BOUNDS_MARGIN)).masked_fill_(self._admits_nothing(), -math.inf)
         return radius.unsqueeze(1) * deviations
+
+    def _holds_unchecked(self, candidates: Tensor) -> Tensor:
+        # A fused kernel checks each candidate as it tests it. A pass of its own would double the bytes that are read.
+        fused = kernels.contains(self._shape, self.center, candidates, self.threshold, self._radial, self._lowest)
+        if fused is None:
+            return super()._holds_unchecked(candidates)
+        inside, unusable = fused
+        if unusable:
+            refuse_bad_targets(candidates, drop_missing=self.drop_missing)
+        return inside
 
     def _holds(self, candidates: Tensor) -> Tensor:
         rows, n_candidates, m = candidates.shape

@@ -12,7 +12,7 @@ from torch import Tensor
 from conformal_torch.core.inputs import Array
 from conformal_torch.core.projection import Ends, project
 from conformal_torch.core.region import Region
-from conformal_torch.regression.checks import checked_target
+from conformal_torch.regression.checks import refuse_bad_targets, shaped_target
 from conformal_torch.regression.limits import Limit, Limits
 
 
@@ -50,9 +50,9 @@ class RegressionRegion(Region):
 
         Within the limits, this is `score <= threshold` to the last bit.
         """
-        target = checked_target(target, self.center, drop_missing=self.drop_missing, candidates=True)
+        target = shaped_target(target, self.center, candidates=True)
         candidates = target if target.ndim == 3 else target[:, None]
-        inside = self._holds(candidates)
+        inside = self._holds_unchecked(candidates)
         if self._limits:
             inside &= ~self._limits.outside(candidates).any(dim=2)
         return inside if target.ndim == 3 else inside[:, 0]
@@ -97,6 +97,11 @@ class RegressionRegion(Region):
         """bool `[B]`: whether a limit takes something away from the region."""
         (low, high), reach = self._limits.ends(self.center), self._reach()
         return ((self.center - reach < low) | (self.center + reach > high)).any(dim=1)
+
+    def _holds_unchecked(self, candidates: Tensor) -> Tensor:
+        """Checks the candidates' values, and gives `_holds` of them."""
+        refuse_bad_targets(candidates, drop_missing=self.drop_missing)
+        return self._holds(candidates)
 
     @abstractmethod
     def _admits_nothing(self) -> Tensor:
