@@ -22,6 +22,9 @@ class ConvertedSets(LabelSets):
         vars(sets).update(vars(super().__getitem__(rows)))
         return sets
 
+    def answer_target(self, target: Array, n_outputs: int) -> Array:
+        return self._convert(target)
+
     def contains(self, target: Array) -> Tensor:
         return super().contains(self._convert(target))
 

@@ -14,7 +14,7 @@ from conformal_torch.core.inputs import Array, as_tensor, refuse_rows
 from conformal_torch.core.region import Size
 from conformal_torch.core.settings import true_or_false
 from conformal_torch.core.state import State
-from conformal_torch.labelsets.checks import checked_names, dense_or_coo
+from conformal_torch.labelsets.checks import dense_or_coo
 from conformal_torch.labelsets.converted_sets import ConvertedSets
 from conformal_torch.labelsets.score import LabelScore
 from conformal_torch.labelsets.search import Count, Effort, LabelProbabilities, Listing, Minima, Row, Search
@@ -108,8 +108,6 @@ class SingleLabelScore(LabelScore, kind="single_label_score"):
                 f"preds has shape {tuple(preds.shape)}, but must have shape (rows, classes), with at least 2 classes. "
                 "For a model with one logit, use InteractionScore"
             )
-        if preds.ndim == 2:
-            checked_names(self.label_names, preds.shape[1])
         return self._search(self.checked_outputs(preds, self.n_labels or max(preds.shape[-1], 2)))
 
     def _search(self, outputs: Tensor) -> Search:

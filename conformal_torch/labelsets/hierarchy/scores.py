@@ -174,7 +174,7 @@ class ParentScore(_ScoreWithParents, kind="parent_score"):
 
     def answer_names(self, names: list[str]) -> list[str]:
         """Gives the parents' names."""
-        return self._families.names
+        return names if self._labels is None else self._families.names
 
     def answer_target(self, target: Array, n_outputs: int) -> Tensor:
         """Turns true labels into true parents, with −1 throughout a row that has an unknown label."""
