@@ -11,7 +11,8 @@ from conformal_torch.core.names import refuse_other_names
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.storage import load
 from conformal_torch.io.calibration_file import FILE_NAME
-from conformal_torch.models.text import TextModel, is_hub_name
+from conformal_torch.models.loading import is_hub_name
+from conformal_torch.models.text import TextModel
 from conformal_torch.weights import fingerprint, staleness
 
 

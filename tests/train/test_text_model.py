@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 import torch
-from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
+from tests.models.support import SAMPLES, one_by_one, save_classifier
 from train.text.head import embed
 from train.text.model import TextClassifier
 
@@ -74,6 +77,20 @@ def test_unusable_encoders_and_lengths_are_refused(encoder):
     with pytest.raises(ValueError, match="max_length must be from 3 to 256"):
         TextClassifier(LABELS, encoder, max_length=257)
     with pytest.raises(ValueError, match="mean_pooling false"):
-        TextClassifier(LABELS, saved_encoder("distilbert", encoder))
+        TextClassifier(LABELS, saved_encoder("distilbert", encoder), mean_pooling=True)
     with pytest.raises(ValueError, match="frozen false"):
-        TextClassifier(LABELS, saved_encoder("gpt2", encoder), mean_pooling=False)
+        TextClassifier(LABELS, saved_encoder("modernbert", encoder, classifier_pooling="mean"))
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.parametrize("kind", ["gpt2", "xlnet", "llama", "convbert"])
+def test_training_sees_the_logits_that_stock_transformers_gives_for_each_text_alone(kind, frozen):
+    save_classifier(kind, kind, padded=kind not in ("gpt2", "llama"), head=False)
+    model = TextClassifier(LABELS, kind, max_length=20, frozen=frozen).eval()
+    model.export(Path("export"))
+    trained = model(model.prepare(SAMPLES, CPU)(list(range(len(SAMPLES)))))
+    torch.testing.assert_close(trained, one_by_one("export", SAMPLES), atol=1e-4, rtol=0)
+    if kind != "convbert":  # No padding leaves its convolutions alone.
+        tokens = AutoTokenizer.from_pretrained("export")(SAMPLES, padding=True, return_tensors="pt")
+        stock = AutoModelForSequenceClassification.from_pretrained("export")(**tokens).logits
+        torch.testing.assert_close(trained, stock, atol=1e-4, rtol=0)

@@ -1,14 +1,18 @@
-"""Cuts a transformers classifier in two at its first token's last hidden state: the encoder, and the head."""
+"""Cuts a transformers classifier in two at one token's last hidden state: the encoder, and the head."""
 
 import hashlib
-from typing import Any
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from train.text.mean_pooling import first_token_only
+from conformal_torch.models.text import skip_unread_tokens
+
+Token = Literal["first", "last"]
 
 
 def encoder_parameters(network: PreTrainedModel) -> dict[str, nn.Parameter]:
@@ -25,10 +29,18 @@ def encoder_digest(network: PreTrainedModel) -> str:
 
 
 @torch.no_grad()
-def embed(network: PreTrainedModel, tokens: dict[str, Tensor]) -> Tensor:
+def embed(network: PreTrainedModel, tokens: dict[str, Tensor], token: Token = "first") -> Tensor:
     """`[B, hidden]`: all that the head reads of each text."""
-    with first_token_only(network):
-        return network.base_model(**tokens).last_hidden_state[:, 0].clone()
+    tokens = {name: each.to(network.device) for name, each in tokens.items()}
+    with skip_unread_tokens(network) or nullcontext():
+        states = network.base_model(**tokens).last_hidden_state
+    if token == "first":
+        return states[:, 0].clone()
+    mask = tokens["attention_mask"]
+    if (pad_id := network.config.pad_token_id) is not None and pad_id == getattr(network.config, "eos_token_id", None):
+        mask = mask * (tokens["input_ids"] != pad_id)  # A decoder takes a text's closing token for padding.
+    last = (mask * torch.arange(mask.shape[1], device=mask.device)).argmax(dim=1)
+    return states[torch.arange(len(states), device=states.device), last]
 
 
 def head_logits(network: PreTrainedModel, embeddings: Tensor) -> Tensor:
@@ -42,18 +54,26 @@ def head_logits(network: PreTrainedModel, embeddings: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def check_cut(network: PreTrainedModel, tokens: dict[str, Tensor]) -> None:
-    """Refuses a network whose head reads more than the first token: its export would not match its training."""
+def token_read(network: PreTrainedModel, tokens: dict[str, Tensor]) -> Token:
+    """Finds the token that the head reads. If it reads more, its export would not match its training."""
     whole = network(**tokens).logits
-    try:
-        same = torch.allclose(head_logits(network, embed(network, tokens)), whole, atol=1e-5)
-    except (AttributeError, TypeError):  # The head asks the encoder for more than hidden states.
-        same = False
-    if not same:
-        raise ValueError(
-            f"{type(network).__name__} does not classify from its first token alone, so its embeddings cannot be "
-            "cached: pass --model.frozen false"
-        )
+    for token in get_args(Token):
+        # Some heads ask the encoder for more than hidden states.
+        with suppress(AttributeError, TypeError, NotImplementedError):
+            if torch.allclose(head_logits(network, embed(network, tokens, token)), whole, atol=1e-5):
+                return token
+    raise ValueError(
+        f"{type(network).__name__} does not classify from its first or last token alone, so its embeddings cannot be "
+        "cached: pass --model.frozen false"
+    )
+
+
+@dataclass
+class _States(BaseModelOutputWithPooling):
+    def __getattr__(self, name: str) -> None:
+        """Decoders and XLNet also pass on their encoder's caches, each under names of its own."""
+        if name.startswith("_"):
+            raise AttributeError(name)
 
 
 class _SkippedEncoder(nn.Module):
@@ -61,6 +81,6 @@ class _SkippedEncoder(nn.Module):
         super().__init__()
         self.pooler = pooler
 
-    def forward(self, *_: Any, inputs_embeds: Any, **__: Any) -> BaseModelOutputWithPooling:
+    def forward(self, *_: Any, inputs_embeds: Any, **__: Any) -> _States:
         pooled = self.pooler(inputs_embeds) if self.pooler is not None else None
-        return BaseModelOutputWithPooling(last_hidden_state=inputs_embeds, pooler_output=pooled)
+        return _States(last_hidden_state=inputs_embeds, pooler_output=pooled)
