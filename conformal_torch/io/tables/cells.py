@@ -104,4 +104,6 @@ def folded(name: str) -> str:
     """The form in which names are compared: in any letter case, and with spaces for underscores."""
     if not name.isascii():
         name = unicodedata.normalize("NFKC", name).translate(_AS_TYPED)
+    elif name.isprintable() and " " not in name and "__" not in name:  # As most are, and three times as fast.
+        return name.removesuffix(":").lower()
     return _GAPS.sub("_", name.strip().removesuffix(":").casefold())

@@ -3,15 +3,20 @@
 import csv
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from conformal_torch.io.tables.cells import extent, filled
 from conformal_torch.io.tables.errors import TableError
 from conformal_torch.io.tables.header import find_header, has_row_names, load_below_header, usual_names
-from conformal_torch.io.tables.limits import BATCH_CHARACTERS, HEAD_ROWS, MAX_ROW_CHARACTERS, row_too_long
+from conformal_torch.io.tables.limits import HEAD_ROWS, MAX_ROW_CHARACTERS, row_too_long
+from conformal_torch.io.tables.line_table import LineTable
 from conformal_torch.io.tables.lines import Lines
 from conformal_torch.io.tables.options import FormatOptions
-from conformal_torch.io.tables.raw_table import Block, RawTable, Record, take
+from conformal_torch.io.tables.raw_table import Block, RawTable, Record
+
+if TYPE_CHECKING:
+    from conformal_torch.io.tables.regular_csv import RegularSplitter
 
 _DELIMITERS = "\t,;|"
 _SPELLED = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
@@ -20,52 +25,22 @@ _KEPT_AS_TEXT = re.compile(r'="([^"]*)"')
 _QUOTED_WITH_BACKSLASHES = r'"(?>(?:[^"\\]++|\\.)*)"'
 _QUOTED = r'"(?>(?:[^"]++|"")*)"'
 _QUOTED_AND_SPACED = re.compile(r'"[^"]*"( "[^"]*")+\s*')
-_LEAST_FOR_PYARROW = 50_000
-"""Fewer characters than this in a batch are not worth the call, or the import."""
 
 
-class _DelimitedTable(RawTable):
-    """Tries each batch with pyarrow first. A batch with anything irregular is read row by row."""
-
+class _DelimitedTable(LineTable):
     def __init__(self, lines: Lines, delimiter: str, options: FormatOptions) -> None:
-        super().__init__(lines.name, "line", delimiter)
-        self._lines, self._delimiter = lines, delimiter
+        super().__init__(lines, delimiter)
         self._body = load_below_header(self, _records(lines, delimiter), options)
 
-    def blocks(self, rows: int) -> Iterator[Block]:
-        waiting = list(islice(self._records, len(self.head.numbers)))
-        done = 0  # The last line of the rows so far, if it is known.
-        while True:
-            if block := self._regular_block(waiting, done, rows):
-                waiting, done = [], block.numbers[-1]
-            elif taken := take(chain(waiting, self._records), rows):
-                block, waiting, done = Block(taken), waiting[len(taken) :], taken[-1].number
-            else:
-                return
-            yield block
+    def regular_block(self, lines: list[str], first: int) -> Block | None:
+        block = self._splitter.block(lines, first)
+        return block if block is not None and self._body.admit(block.cells([0])) else None
 
-    def _regular_block(self, waiting: list[Record], done: int, rows: int) -> Block | None:
-        if self._lines.is_live:
-            return None
-        first = waiting[0].number if waiting else done + 1
-        lines = [record.line for record in waiting]
-        # Only where the row-by-row reader holds nothing that it has not given yet.
-        if len(lines) >= rows or not all(lines) or first + len(lines) != self._lines.number + 1:
-            return None
-        if (characters := sum(map(len, lines))) > BATCH_CHARACTERS:
-            return None
-        coming = self._lines.peek(rows - len(lines), characters)
-        lines += coming
-        characters += sum(map(len, coming))
-        if characters < _LEAST_FOR_PYARROW or self._lines.has_failed:
-            return None
-        from conformal_torch.io.tables.regular_csv import regular_block
+    @cached_property
+    def _splitter(self) -> "RegularSplitter":
+        from conformal_torch.io.tables.regular_csv import RegularSplitter
 
-        block = regular_block(lines, first, len(self.columns), self._delimiter)
-        if block is None or not self._body.admit(block.cells([0])):
-            return None
-        self._lines.skip(len(coming))
-        return block
+        return RegularSplitter(len(self.columns), str(self.delimiter))
 
 
 def read_delimited(lines: Lines, options: FormatOptions) -> RawTable:

@@ -2,6 +2,9 @@
 
 import sqlite3
 from collections.abc import Sequence
+from itertools import chain
+
+_VALUES_AT_ONCE = 512  # Old releases of SQLite take 999.
 
 
 class SeenIds:
@@ -23,8 +26,12 @@ class SeenIds:
             ) from None
 
     def _add(self, ids: Sequence[str], numbers: Sequence[int]) -> tuple[int, int] | None:
-        added = self._database.executemany("INSERT OR IGNORE INTO seen VALUES (?, ?)", zip(ids, numbers, strict=True))
-        if added.rowcount < len(ids):
+        values, added = list(chain.from_iterable(zip(ids, numbers, strict=True))), 0
+        for start in range(0, len(values), _VALUES_AT_ONCE):
+            part = values[start : start + _VALUES_AT_ONCE]
+            rows = ",".join(["(?,?)"] * (len(part) // 2))
+            added += self._database.execute(f"INSERT OR IGNORE INTO seen VALUES {rows}", part).rowcount
+        if added < len(ids):
             for position, (name, number) in enumerate(zip(ids, numbers, strict=True)):
                 (first,) = self._database.execute("SELECT number FROM seen WHERE id = ?", (name,)).fetchone()
                 if first != number:

@@ -42,7 +42,9 @@ class LabelReader:
         self._spellings: dict[str, str] = {}
         self._pairs_are_vectors = self._writes_zeros = False
         # A column repeats its combinations. What a cell means may change once, when the separator is learned.
-        self._remembered = lru_cache(_REMEMBERED_CELLS)(lambda text, _separator: self._names(text))
+        self._remembered = lru_cache(_REMEMBERED_CELLS)(
+            lambda cell, _separator: self._names(list(cell) if isinstance(cell, tuple) else cell)
+        )
         self.has_lists = False
         """Whether a cell so far was a list or an object. A program then wrote the names, and meant each as it is."""
 
@@ -72,8 +74,11 @@ class LabelReader:
 
     def one(self, value: Any) -> tuple[str, ...] | None:
         """The names in a cell, or None if they are unknown."""
-        is_short_text = isinstance(value, str) and len(value) <= _LONGEST_REMEMBERED
-        return self._remembered(value, self._learned) if is_short_text else self._names(value)
+        if isinstance(value, str) and len(value) <= _LONGEST_REMEMBERED:
+            return self._remembered(value, self._learned)
+        if isinstance(value, list) and len(value) <= _LONGEST_REMEMBERED and set(map(type, value)) <= {str, int}:
+            return self._remembered(tuple(value), self._learned)
+        return self._names(value)
 
     def _names(self, value: Any) -> tuple[str, ...] | None:
         entries = self._entries(value)

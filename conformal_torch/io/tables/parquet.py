@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from conformal_torch.io.tables.arrow import as_floats
+from conformal_torch.io.tables.arrow import numbers_of
 from conformal_torch.io.tables.cells import Unreadable, as_text
 from conformal_torch.io.tables.errors import TableError, listed, refusing
 from conformal_torch.io.tables.limits import (
@@ -54,22 +54,7 @@ class _ArrowBlock(Block):
 
     def matrix(self, columns: Sequence[int], decimal_point: bool) -> np.ndarray | None:
         arrays = [self._columns[column] for column in columns]
-        if not all(isinstance(array, pa.Array) for array in arrays):
-            return None
-        if all(_is_numeric(array.type) for array in arrays):
-            return np.stack(list(map(as_floats, arrays)), axis=1)
-        lists = arrays[0]
-        is_list = isinstance(lists, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
-        if len(arrays) > 1 or not is_list or lists.null_count or not _is_numeric(lists.type.value_type):
-            return None
-        lengths = as_floats(lists.value_lengths())
-        if lengths.min() != lengths.max():
-            return None
-        return as_floats(lists.flatten()).reshape(len(lists), int(lengths[0])).copy()
-
-
-def _is_numeric(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind))
+        return numbers_of(arrays) if all(isinstance(array, pa.Array) for array in arrays) else None
 
 
 def _row_bytes(file: pq.ParquetFile) -> int:

@@ -20,7 +20,7 @@ class Record(NamedTuple):
     cells: list[Any]
     characters: int
     line: str = ""
-    """The text, if the row is one line of a CSV file."""
+    """The text, if the row is one line of a text file."""
     pauses: bool = False
     """Whether the row comes from a pipe whose next row had not arrived, and may be waiting for an answer."""
 

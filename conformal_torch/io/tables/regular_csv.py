@@ -1,8 +1,9 @@
 """Reads the regular stretches of a CSV file with pyarrow, which makes no Python object for a number."""
 
 import csv
-import re
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -10,60 +11,90 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from conformal_torch.io.tables.arrow import as_floats
+from conformal_torch.io.tables.arrow import as_matrix
 from conformal_torch.io.tables.raw_table import Block, Record
+
+
+class RegularSplitter:
+    """Splits batches of lines. Columns that were read as numbers once are converted while the next batch is split."""
+
+    def __init__(self, width: int, delimiter: str) -> None:
+        self.delimiter = delimiter
+        self.numeric: set[int] = set()
+        self._names = list(map(str, range(width)))
+        self._borders = np.isin(np.arange(256), [ord(mark) for mark in f'{delimiter}"\r\n'])
+
+    def block(self, lines: list[str], first: int) -> "RegularBlock | None":
+        """The lines from number `first` on, or None unless each is one whole row with orderly quotes."""
+        if not self.delimiter.isascii() or self.delimiter == " " or lines[0].startswith("\ufeff"):
+            return None
+        try:
+            data = "".join(lines).encode()
+        except UnicodeError:
+            return None
+        if b"\0" in data or (b'"' in data and not self._quotes_enclose_cells(data)):
+            return None
+        table = self._read(data)
+        if table is None and self.numeric:
+            self.numeric.clear()
+            table = self._read(data)
+        # Fewer rows mean an empty line, or a line break inside a cell.
+        return RegularBlock(self, table, lines, first) if table is not None and table.num_rows == len(lines) else None
+
+    def _quotes_enclose_cells(self, data: bytes) -> bool:
+        """Whether quotes alternately open and close a cell. A doubled one closes it and opens it again."""
+        codes = np.frombuffer(data, np.uint8)
+        quotes = np.flatnonzero(codes == ord('"'))
+        beside = np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])
+        return len(quotes) % 2 == 0 and bool(self._borders[codes.take(beside, mode="clip")].all())
+
+    def _read(self, data: bytes) -> pa.RecordBatch | None:
+        number, text = pa.float64(), pa.string()
+        types = {name: number if place in self.numeric else text for place, name in enumerate(self._names)}
+        with suppress(pa.ArrowInvalid):
+            table = pyarrow.csv.read_csv(
+                pa.py_buffer(data),
+                pyarrow.csv.ReadOptions(use_threads=False, column_names=self._names, block_size=len(data) + 1),
+                pyarrow.csv.ParseOptions(delimiter=self.delimiter),
+                pyarrow.csv.ConvertOptions(column_types=types, null_values=[], check_utf8=False),
+            )
+            return next(iter(table.combine_chunks().to_batches()), None)
+        return None
 
 
 class RegularBlock(Block):
     """Lines that are each one row, and that pyarrow splits just as the standard library does."""
 
-    def __init__(self, table: pa.Table, lines: list[str], first: int, delimiter: str) -> None:
+    def __init__(self, splitter: RegularSplitter, table: pa.RecordBatch, lines: list[str], first: int) -> None:
         self.numbers = range(first, first + len(lines))
-        self._table, self._lines, self._delimiter = table, lines, delimiter
+        self._splitter, self._table, self._lines = splitter, table, lines
+        self._converted = frozenset(splitter.numeric)
 
     def cells(self, columns: Sequence[int]) -> list[Any]:
-        values = [self._table.column(column).to_pylist() for column in columns]
-        cells = values[0] if len(values) == 1 else list(chain.from_iterable(zip(*values, strict=True)))
-        if "\n " not in "\n" + "\n".join(cells):
-            return cells
-        # The standard library drops a cell's first spaces unless they are quoted, and messages show the cell.
-        rows = csv.reader(self._lines, delimiter=self._delimiter, skipinitialspace=True)
-        return Block([Record(0, row, 0) for row in rows]).cells(columns)
+        if self._converted.isdisjoint(columns):
+            values = [self._table.column(column).to_pylist() for column in columns]
+            cells = values[0] if len(values) == 1 else list(chain.from_iterable(zip(*values, strict=True)))
+            # The standard library drops a cell's first spaces unless they are quoted, and messages show the cell.
+            if "\n " not in "\n" + "\n".join(cells):
+                return cells
+        return self._split_again.cells(columns)
 
     def matrix(self, columns: Sequence[int], decimal_point: bool) -> np.ndarray | None:
-        texts = pa.concat_arrays([chunk for column in columns for chunk in self._table.column(column).chunks])
-        if not decimal_point and b"." in texts.buffers()[2].to_pybytes():
+        arrays = [self._table.column(column) for column in columns]
+        if not decimal_point and (
+            not self._converted.isdisjoint(columns) or any(b"." in each.buffers()[2].to_pybytes() for each in arrays)
+        ):
             return None
         try:
-            numbers = as_floats(texts)
+            numbers = as_matrix(arrays)
         except pa.ArrowInvalid:
             return None
+        if decimal_point:
+            self._splitter.numeric.update(set(columns) - {0})  # The first column is also searched for a total.
         # The two libraries accept different spellings of NaN and infinity.
-        return numbers.reshape(len(columns), -1).T.copy() if np.isfinite(numbers).all() else None
+        return numbers if np.isfinite(numbers).all() else None
 
-
-def regular_block(lines: list[str], first: int, width: int, delimiter: str) -> RegularBlock | None:
-    """The lines from number `first` on as a block, or None unless each has `width` cells with orderly quotes."""
-    text = "".join(lines)
-    if not delimiter.isascii() or delimiter == " " or "\0" in text or text.startswith("\ufeff"):
-        return None
-    if '"' in text and '"' in _whole_quoted_cell(delimiter).sub("", text):
-        return None
-    names = list(map(str, range(width)))
-    try:
-        data = text.encode()
-        table = pyarrow.csv.read_csv(
-            pa.py_buffer(data),
-            pyarrow.csv.ReadOptions(use_threads=False, column_names=names, block_size=len(data) + 1),
-            pyarrow.csv.ParseOptions(delimiter=delimiter),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
-        )
-    except (pa.ArrowInvalid, UnicodeError):
-        return None
-    return RegularBlock(table, lines, first, delimiter) if table.num_rows == len(lines) else None
-
-
-def _whole_quoted_cell(delimiter: str) -> re.Pattern[str]:
-    inside = rf"[^{re.escape(delimiter)}\r\n]"
-    # The quote comes before the look back, so that the search can skip from one quote to the next.
-    return re.compile(rf'"(?<!{inside}")(?>(?:[^"\r\n]++|"")*)"(?!{inside})')
+    @cached_property
+    def _split_again(self) -> Block:
+        rows = csv.reader(self._lines, delimiter=self._splitter.delimiter, skipinitialspace=True)
+        return Block([Record(0, row, 0) for row in rows])

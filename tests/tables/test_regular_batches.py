@@ -5,8 +5,9 @@ import random
 
 import pytest
 
-from conformal_torch.io.tables import TableError, delimited, lines, open_table, raw_table
+from conformal_torch.io.tables import TableError, line_table, lines, open_table, raw_table
 from conformal_torch.io.tables.regular_csv import RegularBlock
+from conformal_torch.io.tables.regular_json import JsonBlock
 from tests.tables.saving import save
 
 ODD_CELLS = [
@@ -33,21 +34,76 @@ def table(rng, delimiter, rows=130):
     return rng.choice(["\n", "\r\n", "\r"]).join(map(delimiter.join, cells)).encode(errors="surrogateescape")
 
 
+ODD_VALUES = [
+    *(
+        "null",
+        "true",
+        '"1.5"',
+        '"NA"',
+        "-1",
+        "1e400",
+        "NaN",
+        "-NaN",
+        "Inf",
+        '"\\udc00"',
+        "12345678901234567891",
+        "01",
+        "1.",
+        "[]",
+    ),
+    *(
+        "[1]",
+        "[null]",
+        '["a", 1]',
+        '{"a": 1}',
+        '"\\ud800"',
+        '"\\u0000"',
+        '"\t"',
+        '1, "x": 2',
+        "1}{",
+        "1}\n{",
+        "",
+        '"r5"',
+    ),
+]
+
+
+def json_lines(rng, rows=130):
+    keys = ["id", "x", "y", "labels", "label_a", "label_b", "note"]
+    labels = rng.choice([['"a"', '"a;b"', '""'], ['["a"]', '["a", "b"]', "[]"]])
+    vector = rng.choice(["{}", "[{}, 1]"]).format
+    cells = [
+        dict(
+            zip(keys, [f'"r{row}"', rng.random(), vector(rng.random()), rng.choice(labels), 0, row % 2, 5], strict=True)
+        )
+        for row in range(rows)
+    ]
+    for row in rng.choices(cells[rng.choice([0, 100]) :], k=rng.randrange(3)):
+        key = rng.choice(list(row))
+        row[key] = rng.choice(ODD_VALUES)
+        if rng.random() < 0.2:
+            row[rng.choice([key.upper(), "other"])] = row.pop(key)
+    text = ["{" + ", ".join(f'"{key}": {value}' for key, value in row.items()) + "}" for row in cells]
+    if rng.random() < 0.2:
+        text.insert(rng.randrange(rows), rng.choice(["", "[]", "{}", "{"]))
+    return rng.choice(["\n", "\r\n"]).join(text)
+
+
 def outcome(path, size):
     """Everything that reading gives, with each method's error in place of its result."""
     calls = [
         ("ids",),
         ("numbers", "x,y"),
-        ("numbers", "y", 1, True),
+        ("numbers", "y", None, True),
         ("labels",),
         ("labels", "label_*"),
         ("texts", "x"),
     ]
-    results, regular = [], 0
+    calls, results, regular = calls[: None if size % 2 else -1], [], 0
     try:
         with open_table(path) as opened:
             for batch in opened.batches(size):
-                regular += isinstance(batch._block, RegularBlock)
+                regular += isinstance(batch._block, RegularBlock | JsonBlock)
                 results.append([batch.place(row) for row in range(len(batch))])
                 for method, *arguments in calls:
                     try:
@@ -62,19 +118,22 @@ def outcome(path, size):
 
 def compare(folder, monkeypatch, seed):
     rng = random.Random(seed)
-    path, size = save(folder, table(rng, rng.choice(",;\t"))), rng.choice([5, 40, 110, 1024])
-    for module in delimited, raw_table, lines:
+    path, size = (
+        save(folder, table(rng, rng.choice(",;\t")) if seed % 2 else json_lines(rng)),
+        rng.choice([5, 40, 110, 1024]),
+    )
+    for module in line_table, raw_table, lines:
         monkeypatch.setattr(module, "BATCH_CHARACTERS", 3000 if seed % 5 == 0 else 10**6)
-    monkeypatch.setattr(delimited, "_LEAST_FOR_PYARROW", math.inf)
+    monkeypatch.setattr(line_table, "_LEAST_FOR_PYARROW", math.inf)
     expected, _ = outcome(path, size)
-    monkeypatch.setattr(delimited, "_LEAST_FOR_PYARROW", 1)
+    monkeypatch.setattr(line_table, "_LEAST_FOR_PYARROW", 1)
     found, regular = outcome(path, size)
     assert found == expected, f"seed {seed}"
     return regular
 
 
 def test_both_ways_agree(tmp_path, monkeypatch):
-    assert sum(compare(tmp_path, monkeypatch, seed) > 0 for seed in range(60)) > 30
+    assert sum(compare(tmp_path, monkeypatch, seed) > 0 for seed in range(80)) > 40
 
 
 @pytest.mark.parametrize("quote", ["", '"'])
