@@ -64,8 +64,8 @@ def rows_per_independent_row(sums: np.ndarray, variance: float) -> float:
         factor = float((differences**2).mean()) / (2 * window * variance)
         # A window sees the whole dependence only once it is several times as long.
         if window >= min(_WINDOWS_PER_RUN * factor, longest) and window >= min(4 * _WINDOWS_PER_RUN, longest):
-            # What neighbouring windows share is missing from their difference: 1.5 (τ − 1/τ) / window of it, for AR(1).
-            factor /= 1 - min(1.5 * max(factor - 1 / max(factor, 1), 0) / window, 0.5)
+            # What neighbouring windows share is missing from their difference. For AR(1) it is this much.
+            factor /= 1 - min(0.75 * max(factor - 1 / max(factor, 1), 0) / window, 0.5)
             break
         window = min(math.ceil(window * 1.4), longest)
     return max(factor, 1.0)

@@ -1,0 +1,58 @@
+"""Which rows' labels an online predictor has counted, in a fixed amount of memory."""
+
+from typing import Self
+
+import numpy as np
+import torch
+
+from conformal_torch.core.state import State, Storable
+
+_OLDER_KEYS, _OLDER_STRIDE = 8192, 128
+
+
+class Ledger(Storable, kind="ledger"):
+    """The keys of the latest `memory` rows, and of one in 128 of a million rows before those."""
+
+    def __init__(self, memory: int) -> None:
+        self.memory, self.count = memory, 0
+        self._latest, self._older = np.zeros(memory, np.int64), np.zeros(_OLDER_KEYS, np.int64)
+
+    def is_new(self, keys: np.ndarray) -> np.ndarray:
+        """Marks the first occurrence of each key that was not counted. Raises where that can no longer be told."""
+        known = self._latest[: self.count]
+        if len(keys) == 1:
+            new = ~(known == keys[0]).any(keepdims=True)
+        else:
+            new = np.zeros(len(keys), bool)
+            new[np.unique(keys, return_index=True)[1]] = True
+            new &= ~np.isin(keys, known)
+        older = self._older[: -(-self.count // _OLDER_STRIDE)]
+        if self.count > self.memory and np.isin(older, keys[new]).any():
+            raise ValueError(
+                f"some of these labels were counted more than {self.memory:,} labels ago, which is too long ago to "
+                "tell which: leave out the rows that were sent before"
+            )
+        return new
+
+    def add(self, keys: np.ndarray) -> None:
+        """Records `keys` in place of the oldest ones."""
+        numbers = self.count + np.arange(len(keys))
+        self._latest[numbers[-self.memory :] % self.memory] = keys[-self.memory :]
+        kept = numbers % _OLDER_STRIDE == 0
+        self._older[numbers[kept] // _OLDER_STRIDE % _OLDER_KEYS] = keys[kept]
+        self.count += len(keys)
+
+    def state(self) -> State:
+        # The count is a tensor, whose size in a file does not depend on its digits.
+        arrays = {"latest": self._latest, "older": self._older, "count": np.array([self.count])}
+        return {name: torch.from_numpy(each) for name, each in arrays.items()}
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        ledger = cls(len(state["latest"]))
+        ledger._latest[:], ledger._older[:], ledger.count = (
+            state["latest"].numpy(),
+            state["older"].numpy(),
+            int(state["count"]),
+        )
+        return ledger
