@@ -88,17 +88,19 @@ def synthetic_fold(number: int) -> Fold:
     return _cached(f"synthetic-{number}", lambda: {part: synthetic_rows(rows, generator) for part, rows in sizes})
 
 
-def _real_split(name: str, number: int) -> Split:
+def real_table(name: str, choose: Callable[[pd.DataFrame], pd.DataFrame]) -> tuple[np.ndarray, np.ndarray]:
+    """The features and targets of the rows that `choose` takes of those with all targets. Gaps take the median."""
     table = pd.read_csv(data_folder() / "regression" / f"{name}.csv.gz")
     targets = [column for column in table if column.startswith("target_")]
-    table = table.dropna(subset=targets)
-    if PLANS[name].rows:
-        table = table.sample(PLANS[name].rows, random_state=SEED)
+    table = choose(table.dropna(subset=targets))
     inputs = table.drop(columns=targets).dropna(axis="columns", how="all")
-    features = inputs.fillna(inputs.median()).to_numpy(float)
     target = table[targets].to_numpy(float)
-    if name == "sgemm":
-        target = np.log(target)
+    return inputs.fillna(inputs.median()).to_numpy(float), np.log(target) if name == "sgemm" else target
+
+
+def _real_split(name: str, number: int) -> Split:
+    rows = PLANS[name].rows
+    features, target = real_table(name, lambda table: table.sample(rows, random_state=SEED) if rows else table)
     train, test = list(KFold(10, shuffle=True, random_state=SEED).split(features))[number]
     fit, calibration = train_test_split(train, test_size=0.1, random_state=SEED)
     features = StandardScaler().fit(features[fit]).transform(features)

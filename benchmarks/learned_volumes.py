@@ -17,11 +17,11 @@ from benchmarks.printing import print_table, rounded
 SCORES: dict[str, Callable[[], ct.Score]] = {
     "NLE": lambda: volumes.published_score("NLE"),
     "NEC": lambda: ct.CopulaScore(normalized=True),
-    "Auto": lambda: ct.EllipsoidScore(ct.LocalCovariance(neighbors="auto")),
+    "Tuned NLE": lambda: ct.EllipsoidScore(ct.LocalCovariance(neighbors="auto")),
     "Learned": lambda: ct.EllipsoidScore(ct.LearnedCovariance()),
     "Density, shift": lambda: ct.EllipsoidScore(ct.LearnedCovariance(shift=True), density=True),
 }
-METHODS = ["NLE", "NEC", "Auto", "Learned", "Density", "Density, shift"]
+METHODS = ["NLE", "NEC", "Tuned NLE", "Learned", "Density", "Density, shift"]
 
 
 @dataclass

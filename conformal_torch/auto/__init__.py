@@ -1,0 +1,1 @@
+"""The score that chooses among the others."""
