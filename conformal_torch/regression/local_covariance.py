@@ -79,8 +79,8 @@ class LocalCovariance(Covariance, kind="local_covariance"):
             if self.n_neighbors > _MANY_NEIGHBORS:
                 warn(
                     f"neighbors={self.neighbors} of {n:,} fitting rows gives every row {self.n_neighbors:,} "
-                    'neighbours, which is slow: pass a count, such as neighbors=200, or neighbors="auto" to choose '
-                    f"one. neighbors={self.n_neighbors} keeps this choice without the warning"
+                    'neighbours, which is slow: set neighbors to a count, such as 200, or to "auto". The count '
+                    f"{self.n_neighbors} keeps this choice without the warning"
                 )
         else:
             self.n_neighbors = min(self.neighbors, n)
