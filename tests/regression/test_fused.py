@@ -9,6 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 import conformal_torch as ct
 from conformal_torch.regression import kernels
@@ -87,6 +89,7 @@ FAULTS = {
     "neighbours": ({"nearest": lambda index, queries, k: plain.nearest(index, queries, k + 1)[:, 1:]}, "differ"),
     "factors": ({"local_factors": lambda *given: plain.local_factors(*given).float().double()}, "differ"),
     "distances": ({"squared_distances": lambda *given: plain.squared_distances(*given) * (1 + 1e-15)}, "differ"),
+    "membership": ({"contains": lambda *given: (given[2][..., 0] > 0, torch.tensor(False))}, "differ"),
 }
 
 
@@ -144,3 +147,32 @@ def test_running_out_of_memory_is_the_callers_error_and_condemns_nothing(take_cu
     with pytest.raises(torch.OutOfMemoryError):
         results()
     assert not cuda._failed
+
+
+class Readers(TorchFunctionMode):
+    """Names the torch calls that make a new tensor from some values."""
+
+    def __init__(self, values):
+        self.storage, self.names = values.untyped_storage().data_ptr(), []
+
+    def shares(self, each):
+        return torch.is_tensor(each) and each.untyped_storage().data_ptr() == self.storage
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        made = [each for each in tree_leaves(result) if torch.is_tensor(each) and not self.shares(each)]
+        if made and any(map(self.shares, tree_leaves(args))):
+            self.names.append(function.__name__)
+        return result
+
+
+def test_nothing_but_the_membership_kernel_reads_the_candidates(take_cudas_path):
+    region = region_of(ct.EllipsoidScore().fit(**noisy_rows(30)), noisy_rows(4), 2.0)
+    candidates, inside = torch.zeros(4, 9, 3), torch.ones(4, 9, dtype=torch.bool)
+    with Readers(candidates) as without_the_kernel:
+        region.contains(candidates)
+    right = right_kernels()["contains"]
+    take_cudas_path({"contains": lambda *given: (inside, False) if len(given[2]) == 4 else right(*given)})
+    with Readers(candidates) as with_it:
+        assert torch.equal(region.contains(candidates), inside)
+    assert without_the_kernel.names and not with_it.names
