@@ -4,6 +4,8 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from conformal_torch import methods
 from conformal_torch.core.devices import choose_device, scoring_device
 from conformal_torch.core.errors import StaleCalibrationError, warn
@@ -12,6 +14,7 @@ from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.storage import load
 from conformal_torch.io.calibration_file import FILE_NAME
 from conformal_torch.models.loading import is_hub_name
+from conformal_torch.models.regressor import TableModel, is_regressor_folder
 from conformal_torch.models.text import TextModel
 from conformal_torch.weights import fingerprint, staleness
 
@@ -33,8 +36,17 @@ class Calibrated:
 
     path: Path
     predictor: Predictor
-    model: TextModel | None = None
+    model: TextModel | TableModel | None = None
     is_stale: bool = False
+
+
+def load_model(name: str, device: torch.device, batch_size: int, max_length: int | None) -> TextModel | TableModel:
+    """Loads what `--model` names: a transformers model, or the regressor that `train/` exports."""
+    if not is_regressor_folder(name):
+        return TextModel(name, device, batch_size, max_length)
+    if max_length is not None:
+        raise ValueError(f"--max-length is for texts, but {name} is a regressor for tables")
+    return TableModel(name, device)
 
 
 def calibration_path(calibration: Path | None, model: str | None) -> Path:
@@ -58,7 +70,7 @@ def load_calibrated(options: ModelOptions) -> Calibrated:
         if predictor.fingerprint is not None:
             warn(f"{path} belongs to one model's weights, and nothing checks that the saved outputs are that model's")
         return Calibrated(path, predictor)
-    model = TextModel(options.model, choose_device(options.device), options.batch_size, predictor.usage.max_length)
+    model = load_model(options.model, choose_device(options.device), options.batch_size, predictor.usage.max_length)
     refuse_other_names(predictor.output_names, model.names, f"the model {model.name}", in_order=True)
     if predictor.fingerprint is None:
         warn(f"{path} does not say which weights it was made with, so nothing checks that they are {model.name}'s")

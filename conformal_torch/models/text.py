@@ -20,8 +20,6 @@ _MOST_WIDENED = 2 * 10**9  # So many parameters take 8 GB in float32.
 class TextModel:
     """A model and its tokenizer, in evaluation mode. A text's outputs do not depend on the texts beside it."""
 
-    feature_names = None
-
     def __init__(self, name: str, device: torch.device, batch_size: int, max_length: int | None) -> None:
         self.name, self._batch_size = name, batch_size
         self.module, self.tokenizer = load_classifier(name)

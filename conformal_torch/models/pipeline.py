@@ -1,0 +1,163 @@
+"""A calibrated model as one callable, which answers as `conformal-torch predict` does."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from conformal_torch.core.columns import AnswerOptions, Record
+from conformal_torch.core.errors import StaleCalibrationError
+from conformal_torch.core.inputs import as_tensor
+from conformal_torch.core.level import exact_alpha
+from conformal_torch.core.request import Request
+from conformal_torch.core.rows import Rows, strings
+from conformal_torch.core.settings import whole_number
+from conformal_torch.io.layout import Layout, find_layout
+from conformal_torch.io.options import TableOptions
+from conformal_torch.io.row_reader import RowReader
+from conformal_torch.io.tables import Table
+from conformal_torch.io.tables import raw_table as raw
+from conformal_torch.io.tables.cells import as_text
+from conformal_torch.io.tables.group_names import GroupNames
+from conformal_torch.models.calibrated import ModelOptions, load_calibrated
+from conformal_torch.models.regressor import TableModel
+
+_ROWS_AT_ONCE = 256
+_MOST_LISTED = 1_000_000
+
+
+def pipeline(
+    model: str | os.PathLike[str],
+    *,
+    calibration: str | os.PathLike[str] | None = None,
+    alpha: float | None = None,
+    limit: int | None = None,
+    explain: bool = False,
+    non_empty: bool = False,
+    device: str | torch.device | None = None,
+    batch_size: int = 32,
+    allow_stale: bool = False,
+) -> "Pipeline":
+    """Loads a model with its calibration, checks that they belong together, and gives a callable that answers rows.
+
+    `model` is a transformers folder or hub name, a PEFT adapter, or the regressor that `train/` exports. Each other
+    argument is the flag of `conformal-torch predict` with the same name. Other weights or another tokenizer than the
+    calibration's raise `StaleCalibrationError`.
+    """
+    path, place = None if calibration is None else Path(calibration), None if device is None else str(device)
+    options = ModelOptions(os.fspath(model), path, place, whole_number(batch_size, "batch_size", 1, None), allow_stale)
+    most = None if limit is None else whole_number(limit, "limit", 1, _MOST_LISTED)
+    return Pipeline(options, alpha, most, explain, non_empty)
+
+
+class Pipeline:
+    """What `pipeline` gives. Calls from several threads are safe, and take turns."""
+
+    def __init__(self, options: ModelOptions, alpha: float | None, limit: int | None, explain: bool, non_empty: bool):
+        level = None if alpha is None else float(exact_alpha(alpha))
+        try:
+            loaded = load_calibrated(options)
+        except StaleCalibrationError as error:
+            raise StaleCalibrationError(str(error).replace("--allow-stale", "allow_stale=True")) from None
+        assert loaded.model is not None
+        self.predictor, self._model = loaded.predictor, loaded.model
+        self._known, self._options = Layout.of(self.predictor), TableOptions(device=options.device)
+        shown = AnswerOptions(self._model.names, limit, explain)
+        self._request = Request(self.predictor, level or self.predictor.alpha, non_empty, shown)
+        # A tokenizer, and a network such as BigBird, change their own settings during a call.
+        self._lock = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"Pipeline({self._model.name!r}, {self.predictor.description}, alpha={self._request.alpha:g})"
+
+    def __call__(self, inputs: Any, *, group: str | int | None = None) -> Any:
+        """Answers one row with a dict, and several with a list of dicts.
+
+        A row is a text, or a dict with the columns that a line of JSON Lines would have. A data frame holds several.
+        A regressor also takes an array of its features, in the order of training. `group` is the group of all rows.
+        """
+        rows, is_single = self._listed(inputs)
+        if group is not None and not self.predictor.has_groups:
+            raise ValueError("group was given, but the model was calibrated without groups")
+        are_texts = all(isinstance(row, str) for row in rows)
+        answers: list[Record] = []
+        with self._lock:
+            for part in self._of_texts(rows, group) if are_texts else self._of_records(rows, group):
+                answers += self._request.records(part, self._request.region(part))
+        return answers[0] if is_single else answers
+
+    def _listed(self, inputs: Any) -> tuple[list[Any], bool]:
+        """Gives texts or mappings, and whether they came as a single one."""
+        if isinstance(inputs, str | Mapping):
+            return [inputs], True
+        if hasattr(inputs, "iloc") and inputs.ndim == 2:
+            return _frame_rows(inputs), False
+        if hasattr(inputs, "iloc") and isinstance(self._model, TableModel):  # One row of a data frame.
+            return [inputs.to_dict()], True
+        if not isinstance(inputs, Iterable) or isinstance(inputs, bytes | set | frozenset):
+            raise ValueError(f"a pipeline takes a text, a dict or a list of them, not {type(inputs).__name__}")
+        rows = list(inputs)
+        if all(isinstance(row, str) for row in rows) or all(isinstance(row, Mapping) for row in rows):
+            return rows, False
+        if not isinstance(self._model, TableModel):
+            kind = Mapping if isinstance(rows[0], Mapping) else str
+            number, odd = next((number, row) for number, row in enumerate(rows, 1) if not isinstance(row, kind))
+            raise ValueError(f"the rows must be all texts or all dicts, but row {number} is {odd!r:.40}")
+        values, names = as_tensor(inputs if hasattr(inputs, "shape") else rows, "the input"), self._model.input_names
+        if values.ndim > 2 or values.shape[-1] != len(names):
+            raise ValueError(f"the input has shape {tuple(values.shape)}, but the model takes {len(names)} features")
+        return [dict(zip(names, row, strict=True)) for row in values.reshape(-1, len(names)).tolist()], values.ndim == 1
+
+    def _of_texts(self, texts: list[str], group: str | int | None) -> Iterator[Rows]:
+        """Makes no table, whose cost would show beside a small model's."""
+        texts = list(map(as_text, texts))
+        if not all(texts):
+            raise ValueError(f"text {texts.index('') + 1} is empty")
+        if texts and self.predictor.has_groups and group is None:
+            raise ValueError("the calibration has a threshold for each group: say which one with group=")
+        spelled = None if group is None else GroupNames(self._known.groups)[as_text(group)]
+        for start in range(0, len(texts), _ROWS_AT_ONCE):
+            part = texts[start : start + _ROWS_AT_ONCE]
+            ids = [str(start + row + 1) for row in range(len(part))]
+            yield Rows(
+                keys=torch.arange(start, start + len(part), device="cpu"),
+                ids=strings(ids),
+                preds=self._model.outputs(part, self._known.kind, [f"text {number}" for number in ids]),
+                groups=None if spelled is None else strings([spelled] * len(part)),
+            )
+
+    def _of_records(self, records: list[Mapping[Any, Any]], group: str | int | None) -> Iterator[Rows]:
+        """Reads the rows as the command reads a file."""
+        if group is not None:
+            records = [{**record, self._known.group_column: group} for record in records]
+        with ExitStack() as stack:
+            table = Table(_raw_table(records), ".", stack)
+            batches = table.batches(_ROWS_AT_ONCE)
+            first = next(batches)
+            layout = find_layout(table, first, self._options, self._known, self._model, with_truth=False)
+            reader = RowReader(table, layout, self._options, self._model, False, first, batches)
+            yield from map(reader.read, reader.shards())
+
+
+def _frame_rows(frame: Any) -> list[dict[Any, Any]]:
+    if not frame.columns.is_unique:
+        raise ValueError("the data frame has several columns of the same name")
+    rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    if "id" in map(str.lower, map(str, frame.columns)) or not frame.index.is_unique:
+        return rows
+    if frame.index.name is None and frame.index.tolist() == list(range(len(frame))):
+        return rows  # An index that only counts the rows says nothing.
+    return [{"id": str(name), **row} for name, row in zip(frame.index, rows, strict=True)]
+
+
+def _raw_table(records: list[Mapping[Any, Any]]) -> raw.RawTable:
+    keys = list(dict.fromkeys(key for record in records for key in record))
+    table = raw.RawTable("the input", "row")
+    table.has_nulls, table.columns = True, list(map(str, keys))
+    lines = ([record.get(key, raw.ABSENT) for key in keys] for record in records)
+    plain = ([cell.tolist() if hasattr(cell, "tolist") else cell for cell in line] for line in lines)
+    return table.load(raw.Record(number, cells, len(cells)) for number, cells in enumerate(plain, 1))
