@@ -13,6 +13,11 @@ from conformal_torch.io.output_columns import FLAGS, REGRESSION_KINDS, Calibrate
 from conformal_torch.io.tables import Batch, Table
 from conformal_torch.io.truth_columns import flagged_targets, usual_label_columns, usual_targets
 
+# `Predictor.metadata` is open to callers, so these fields of `Usage` may hold anything.
+_TEXTS = ("id_column", "group_column", "label_separator", "outputs", "upper_outputs")
+_LISTS = ("target_names", "target_columns", "feature_columns")
+_EITHER = ("text_columns", "label_columns")
+
 
 @dataclass(frozen=True)
 class Layout(Usage):
@@ -35,6 +40,15 @@ class Layout(Usage):
     def of(cls, predictor: Predictor) -> "Layout":
         """Gives what a calibration knows, so that a table needs no flags and its columns may come in any order."""
         score, usage = predictor.score, predictor.usage
+        for name, value in vars(usage).items():
+            is_text = isinstance(value, str | None)
+            is_list = value is None or (isinstance(value, list) and all(isinstance(each, str) for each in value))
+            if (
+                (name in _TEXTS and not is_text)
+                or (name in _LISTS and not is_list)
+                or (name in _EITHER and not (is_text or is_list))
+            ):
+                raise ValueError(f"the calibration's metadata holds {name}={value!r:.80}, which names no columns")
         return cls(
             **vars(replace(usage, group_column=usage.group_column or ("group" if predictor.has_groups else None))),
             kind=score.inputs if score.task == "labels" or score.inputs == "quantiles" else "predictions",

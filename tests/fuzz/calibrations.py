@@ -12,8 +12,10 @@ import torch
 
 import conformal_torch as ct
 from conformal_torch.core.storage import _checksum
+from conformal_torch.core.usage import Usage
 from conformal_torch.io.layout import Layout
 from tests.fuzz.fuzzing import fuzz, mutated
+from tests.stored.write import GROUPS
 
 FILES = [
     path for path in sorted(Path(__file__).parents[1].glob("stored/*/*.safetensors")) if ".results" not in path.name
@@ -48,6 +50,7 @@ def resealed(rng, file):
     with safetensors.safe_open(file, framework="pt") as stored:
         header, tensors = stored.metadata(), {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
     tree, choice = json.loads(header["predictor"]), rng.random()
+    tree["state"]["metadata"]["dict"] |= {rng.choice(list(vars(Usage()))): rng.choice(VALUES)} if choice > 0.95 else {}
     (node, key), (other, other_key) = rng.choices(list(places(tree)), k=2)
     if choice < 0.3 and tensors:
         name = rng.choice(sorted(tensors))
@@ -66,6 +69,14 @@ def trial(rng, path):
     predictor = ct.load(path)
     # What every front end asks of a calibration before it reads a row.
     repr(predictor), predictor.description, predictor.threshold(), Layout.of(predictor)
+    # Parts that do not fit each other may raise anything when they are used, but must not crash, hang or fill the memory.
+    rows = safetensors.torch.load_file(file.with_suffix(".results.safetensors"))
+    try:
+        region = predictor.predict(rows["preds"], features=rows["features"], groups=GROUPS)
+        region.contains(rows["target"]), region.bounds(), region.size()
+    except Exception as error:
+        if isinstance(error, MemoryError) or "allocate memory" in str(error):
+            raise
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import contextlib
 import faulthandler
 import io
 import random
+import resource
 import tempfile
 import time
 import traceback
@@ -13,6 +14,8 @@ import warnings
 from pathlib import Path
 
 SLOW_SECONDS = 5
+MOST_BYTES = 3 << 30
+"""An input that asks for more memory is a finding, and must not take the machine down."""
 
 
 def mutated(rng, data, tokens):
@@ -41,6 +44,7 @@ def fuzz(trial, description):
     parser.add_argument("--seed", type=int, default=0, help="the first one; a finding is repeated from its seed")
     arguments, folder = parser.parse_args(), Path(tempfile.mkdtemp(prefix="fuzz-"))
     faulthandler.enable()
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     warnings.simplefilter("ignore")
     print(f"inputs go to {folder}", flush=True)
     counts, seen, seed, end = collections.Counter(), set(), arguments.seed, time.process_time() + arguments.seconds

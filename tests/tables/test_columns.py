@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import conformal_torch as ct
 from conformal_torch.io.layout import Layout
 from conformal_torch.io.options import TableOptions
 from conformal_torch.io.row_reader import open_rows
@@ -205,3 +206,10 @@ def test_times_keys_and_input_columns_come_with_the_rows(tmp_path):
         rows = reader.read(shard, np.array([False, True, True]))
         assert (rows.times.tolist(), rows.split_keys.tolist(), reader.has_dates) == ([86400, 172800], ["a", "b"], True)
         assert reader.input_columns(shard, rows, "shop,x") == {"shop": ["A", "b"], "x": ["[2]", "[3]"]}
+
+
+def test_metadata_that_names_no_columns():
+    predictor = ct.RecallPredictor().calibrate(np.ones((3, 1)) * 5, np.ones((3, 1)))
+    predictor.metadata["feature_columns"] = 7
+    with pytest.raises(ValueError, match="feature_columns=7, which names no columns"):
+        Layout.of(predictor)
