@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
+
+from torch import Tensor
 
 from conformal_torch.core.console import some
 from conformal_torch.core.predictor import Predictor
@@ -11,7 +13,18 @@ from conformal_torch.io.column_names import FEATURES, are_numbered, columns_by_n
 from conformal_torch.io.options import TableOptions, TextReader
 from conformal_torch.io.output_columns import FLAGS, REGRESSION_KINDS, Calibrated, OutputFinder, upper_columns
 from conformal_torch.io.tables import Batch, Table
-from conformal_torch.io.truth_columns import flagged_targets, usual_label_columns, usual_targets
+from conformal_torch.io.truth_columns import flagged_targets, has_labels, usual_label_columns, usual_targets
+
+
+@runtime_checkable
+class NumberReader(Protocol):
+    """A model that makes the outputs, and the score's features, from a table's numbers."""
+
+    input_names: list[str]
+    feature_names: list[str]
+
+    def outputs_and_features(self, inputs: Tensor, places: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """Runs the model on float64 `[B, d]`, with NaN for a gap. `places` name the rows in an error."""
 
 # `Predictor.metadata` is open to callers, so these fields of `Usage` may hold anything.
 _TEXTS = ("id_column", "group_column", "label_separator", "outputs", "upper_outputs")
@@ -31,6 +44,8 @@ class Layout(Usage):
     """The saved outputs in the order of `names`, or one column of lists. None when a model makes the outputs."""
     upper_columns: list[str] | None = None
     """The upper quantiles, where `output_columns` are the lower ones."""
+    input_columns: list[str] | None = None
+    """What a `NumberReader` reads. It makes the features too, which `feature_columns` then only name."""
     needs_features: bool | None = None
     """As in `Score.needs_features`."""
     groups: Sequence[str] = ()
@@ -107,7 +122,8 @@ def find_layout(
         targets = flagged_targets(table, stems, options.targets) if options.targets else None
         outputs = layout.output_columns or []
         targets = targets or chosen(None, known.target_columns) or usual_targets(table, first, stems, outputs)
-    return replace(layout, target_columns=targets, feature_columns=_features(table, options, known, stems))
+    features = layout.feature_columns if layout.input_columns else _features(table, options, known, stems)
+    return replace(layout, target_columns=targets, feature_columns=features)
 
 
 def label_columns(table: Table, options: TableOptions, known: Layout, names: list[str]) -> Any:
@@ -131,10 +147,29 @@ def _with_model(layout: Layout, table: Table, options: TableOptions, known: Layo
             raise ValueError(f"--{flag.replace('_', '-')} is for saved outputs, and does not go with --model")
     if "quantiles" in (known.kind, options.inputs):
         raise ValueError("quantiles are read from a table's saved outputs, and do not go with --model")
-    kind = known.kind or ("predictions" if model.is_regressor or options.task == "regression" else "logits")
+    if isinstance(model, NumberReader):
+        if options.features:
+            raise ValueError("this regressor gives the score its own features, so it takes no --features")
+        # Where a feature has the name of a column that a training writes, its splits keep it as input_NAME.
+        kept = {name: f"input_{name}" for name in model.input_names if f"input_{name}" not in model.input_names}
+        inputs = table.select(
+            [kept[name] if name in kept and table.has(kept[name]) else name for name in model.input_names]
+        )
+        features = None if known.needs_features is False else model.feature_names
+        return replace(layout, kind="predictions", names=model.names, input_columns=inputs, feature_columns=features)
+    kind = known.kind or ("predictions" if _is_regressor(table, options, model) else "logits")
     # Stored columns that are missing are named in the error, rather than silently replaced by others.
     texts = layout.text_columns or (None if table.has("text") else known.text_columns)
     return replace(layout, kind=kind, names=model.names, text_columns=texts)
+
+
+def _is_regressor(table: Table, options: TableOptions, model: TextReader) -> bool:
+    """Where a model's one output may be either, the flags decide, and then whether the table holds its label."""
+    if model.is_regressor is not None or options.task is not None:
+        return model.is_regressor or options.task == "regression"
+    if options.targets or options.label_column:
+        return bool(options.targets)
+    return not has_labels(table, model.names, options.label_separator)
 
 
 def _features(table: Table, options: TableOptions, known: Layout, targets: list[str]) -> list[str] | None:

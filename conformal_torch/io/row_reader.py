@@ -14,7 +14,7 @@ from conformal_torch.core.console import say
 from conformal_torch.core.devices import scoring_device
 from conformal_torch.core.rows import Rows, strings
 from conformal_torch.core.unlabelled import LabelCounts
-from conformal_torch.io.layout import Layout, find_layout, label_columns
+from conformal_torch.io.layout import Layout, NumberReader, find_layout, label_columns
 from conformal_torch.io.missing_targets import MissingTargets
 from conformal_torch.io.options import SMALLEST_SHARD, TableOptions, TextReader
 from conformal_torch.io.tables import Batch, Table, open_table
@@ -93,7 +93,7 @@ class RowReader:
         """
         batch, layout = shard.batch, self.layout
         keep = np.ones(len(batch), dtype=bool) if wanted is None else wanted
-        texts = None if self.model is None else strings(self._texts(batch))
+        texts = None if self.model is None or layout.input_columns else strings(self._texts(batch))
         if texts is not None:
             self.empty_texts += int((keep & (texts == "")).sum())
             keep = keep & (texts != "")
@@ -105,11 +105,17 @@ class RowReader:
             if missing is not None:
                 missing.add(int(lacking.sum()), _first_place(batch, lacking))
         rows = slice(None) if keep.all() else keep  # A slice copies nothing.
-        if self.model is None or texts is None:
-            preds = torch.from_numpy(self._saved_outputs(batch)[rows])
+        features: torch.Tensor | None
+        places = [] if self.model is None else [batch.place(row) for row in np.flatnonzero(keep).tolist()]
+        if layout.input_columns and isinstance(self.model, NumberReader):
+            preds, features = self.model.outputs_and_features(torch.from_numpy(self._inputs(batch)[rows]), places)
         else:
-            places = [batch.place(row) for row in np.flatnonzero(keep).tolist()]
-            preds = self.model.outputs(texts[rows].tolist(), layout.kind, places)
+            columns = layout.feature_columns or ()
+            features = torch.from_numpy(batch.numbers(columns)[rows]) if columns else None
+            if self.model is None or texts is None:
+                preds = torch.from_numpy(self._saved_outputs(batch)[rows])
+            else:
+                preds = self.model.outputs(texts[rows].tolist(), layout.kind, places)
         if truth is not None and missing is not None and not layout.is_regression:
             labelled = keep.copy()
             labelled[list(truth.others)] = False
@@ -126,12 +132,11 @@ class RowReader:
         if truth is not None and self.other_labels and not layout.is_regression:
             others = (tuple(truth.others.get(row, ())) for row in range(len(batch)))
             fields["other_labels"] = np.fromiter(others, dtype=object)
-        features = None if layout.feature_columns is None else batch.numbers(layout.feature_columns)
         return Rows(
             keys=torch.from_numpy(shard.positions[rows]),
             preds=preds,
             target=None if truth is None else torch.from_numpy(truth.values[rows]),
-            features=None if features is None else torch.from_numpy(features[rows]),
+            features=None if layout.feature_columns is None else features,
             **{name: values[rows] for name, values in fields.items() if values is not None},
         ).to(self.device)
 
@@ -171,11 +176,24 @@ class RowReader:
         arrays = [] if (truth := self._truth(batch)) is None else [truth.values]
         if self.model is None:
             arrays.append(self._saved_outputs(batch))
+        elif self.layout.input_columns:
+            arrays.append(self._inputs(batch))
         else:
             digest.update(repr(self._texts(batch)[:SMALLEST_SHARD]).encode())
         for array in arrays:
             digest.update(array[:SMALLEST_SHARD].astype("<f4").tobytes())
         return digest.hexdigest()
+
+    def no_features(self) -> torch.Tensor | None:
+        """Gives the features of no rows, which shows their number."""
+        if (columns := self.layout.feature_columns) is None:
+            return None
+        width = len(columns) if self.layout.input_columns else self.first.numbers(columns).shape[1]
+        return torch.empty(0, width, dtype=torch.float64, device="cpu")
+
+    def _inputs(self, batch: Batch) -> np.ndarray:
+        columns = self.layout.input_columns or ()
+        return batch.numbers(columns, len(columns), missing=True)
 
     def _texts(self, batch: Batch) -> list[str]:
         return batch.texts(self.layout.text_columns, missing=self.options.skip_empty_texts)

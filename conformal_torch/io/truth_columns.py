@@ -35,6 +35,11 @@ def usual_label_columns(table: Table, names: list[str], separator: str | None) -
     return None if own else chosen
 
 
+def has_labels(table: Table, names: list[str], separator: str | None) -> bool:
+    """Says whether the first rows hold these labels in a column that is found unasked."""
+    return _labels(table, names, usual_label_columns(table, names, separator), separator, others=False) is not None
+
+
 def _labels(table: Table, names: list[str], spec: Any, separator: str | None, *, others: bool) -> Truth | None:
     try:
         with warnings.catch_warnings(action="ignore"):  # They would be about columns that are not used.
