@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from conformal_torch.core.keys import shuffled
+
 _DECK = 100
 
 
@@ -45,14 +47,6 @@ def deal(rows: int, counts: Mapping[str, int], seed: int) -> dict[str, Tensor]:
     """Splits a known number of rows into parts of these sizes, and gives each part's row numbers."""
     order = torch.randperm(rows, generator=torch.Generator().manual_seed(seed))
     return dict(zip(counts, order.split(list(counts.values())), strict=True))
-
-
-def shuffled(keys: Tensor, seed: int) -> Tensor:
-    """A pseudo-random int64 for each key (SplitMix64), to draw rows whatever rank holds them and with no RNG state."""
-    bits = keys.numpy().view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return torch.from_numpy(bits.view(np.int64))
 
 
 def drawn(keys: Tensor, population: Tensor, count: int, seed: int) -> Tensor:

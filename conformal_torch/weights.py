@@ -1,8 +1,11 @@
 """Ties a calibration to the weights that it was made with."""
 
 import hashlib
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +18,24 @@ __all__ = ["check_weights", "record_weights"]
 # These two sizes are part of the stored format.
 _SAMPLED_VALUES = 1024
 _BLOCK = 1024
-_PARAMETER, _BUFFER = "p:", "b:"
+_PARAMETER, _BUFFER, _TOKENIZER = "p:", "b:", "t:"
+_UNSEEN = "?:unseen"
+_UNSEEN_CAUSE = "some of its weights cannot be seen, because they are partitioned among the ranks, as under ZeRO-3"
+# Part of the stored format too. It shows how a tokenizer treats case, accents, digits, signs, spaces and scripts.
+_PROBE = (
+    "The Café's NAÏVE e-mail, 12,345.67 km² (déjà vu)!  unbelievably\tﬁne\n日本語 Привет مرحبا 🙂 @x #y https://a.b/c"
+)
+_PROBED_TOKENS = 2000
+
+_recent: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], list[str]]] = weakref.WeakKeyDictionary()
 
 
-def record_weights(predictor: Predictor, model: nn.Module) -> Predictor:
+def record_weights(predictor: Predictor, model: nn.Module, tokenizer: Any = None) -> Predictor:
     """Stores the fingerprint of `model` in `predictor`, and returns it. Call it after `calibrate`, which clears it.
 
     The fingerprint covers every value of the parameters and persistent buffers. It does not depend on their names or
-    device, or on wrappers such as `torch.compile`, DDP or a LightningModule.
+    device, or on wrappers such as `torch.compile`, DDP or a LightningModule. With a transformers `tokenizer`, it also
+    covers the vocabulary and how texts are split.
 
     >>> import conformal_torch as ct
     >>> model = nn.Linear(4, 2)
@@ -33,36 +46,82 @@ def record_weights(predictor: Predictor, model: nn.Module) -> Predictor:
     Traceback (most recent call last):
     conformal_torch.core.errors.StaleCalibrationError: the calibration was made with other weights: 2 of the ...
     """
-    predictor.fingerprint = fingerprint(model)
+    if _UNSEEN in (found := fingerprint(model, tokenizer)):
+        raise ValueError(f"cannot record this model: {_UNSEEN_CAUSE}. Gather them, or load the saved model")
+    predictor.fingerprint = found
     return predictor
 
 
-def check_weights(predictor: Predictor, model: nn.Module) -> None:
-    """Raises `StaleCalibrationError` unless `model` has the weights that were recorded.
+def check_weights(predictor: Predictor, model: nn.Module, tokenizer: Any = None) -> None:
+    """Raises `StaleCalibrationError` unless `model`, and `tokenizer` if it is given, are those that were recorded.
 
     A predictor with no fingerprint passes. Casting to a wider dtype keeps every value and passes; rounding to a
     narrower one moves the outputs and does not. Buffers may be added or dropped, as exporting does, but not changed.
     """
-    if problem := staleness(predictor, lambda: fingerprint(model)):
+    if problem := staleness(predictor, lambda: fingerprint(model, tokenizer)):
         raise StaleCalibrationError(
             f"{problem}. Calibrate again with these weights, then call record_weights(predictor, model)."
         )
 
 
 def staleness(predictor: Predictor, weights: Callable[[], list[str]]) -> str | None:
-    """Why `predictor` does not belong to these `weights`; None if it does, or has no fingerprint to compare."""
-    problem = None if predictor.fingerprint is None else _difference(predictor.fingerprint, weights())
-    return problem and f"the calibration was made with other weights: {problem}"
+    """Says why `predictor` does not belong to these `weights`. None means that it does, or has no fingerprint."""
+    if predictor.fingerprint is None:
+        return None
+    both = predictor.fingerprint, weights()
+    if any(_UNSEEN in digests for digests in both):
+        return f"nothing shows that the calibration belongs to this model: {_UNSEEN_CAUSE}"
+    if problem := _difference(*([each for each in digests if not each.startswith(_TOKENIZER)] for digests in both)):
+        return f"the calibration was made with other weights: {problem}"
+    if len({each for each in chain(*both) if each.startswith(_TOKENIZER)}) > 1:
+        return "the calibration was made with another tokenizer, which splits texts differently"
+    return None
 
 
-def fingerprint(model: nn.Module) -> list[str]:
-    """One short digest per tensor, sorted. With `DTensor` weights, every rank must call it."""
+def fingerprint(model: nn.Module, tokenizer: Any = None) -> list[str]:
+    """Gives one short digest for each tensor, sorted. With `DTensor` weights, every rank must call it."""
     if not isinstance(model, nn.Module):
         raise ValueError(f"model must be a torch.nn.Module, got a {type(model).__name__}")
+    named = [(name, tensor) for name, tensor in model.named_parameters() if not nn.parameter.is_lazy(tensor)]
     # A set, because saving and loading may turn tied parameters into equal copies.
-    parameters = {_PARAMETER + _digest(tensor) for tensor in model.parameters() if not nn.parameter.is_lazy(tensor)}
+    parameters = {_UNSEEN if _is_partitioned(name, tensor) else parameter_digest(tensor) for name, tensor in named}
     buffers = [_BUFFER + _digest(tensor) for tensor in _persistent_buffers(model)]
-    return sorted([*parameters, *buffers])
+    return sorted([*parameters, *buffers, *([] if tokenizer is None else [_tokenizer_digest(tokenizer)])])
+
+
+def recent_fingerprint(model: nn.Module) -> list[str]:
+    """Gives `fingerprint`, and computes it again only after a tensor was replaced or written to."""
+    tensors = [each for each in chain(model.parameters(), model.buffers()) if not nn.parameter.is_lazy(each)]
+    stamp = list(map(_stamp, tensors))
+    if model not in _recent or _recent[model][0] != stamp:
+        _recent[model] = stamp, fingerprint(model)
+    return _recent[model][1]
+
+
+def parameter_digest(parameter: Tensor) -> str:
+    """Gives one parameter's entry in a fingerprint."""
+    return _PARAMETER + _digest(parameter)
+
+
+def _stamp(tensor: Tensor) -> tuple[Any, ...]:
+    # Writes through `.data` leave the version alone, so on the CPU, where it is cheap, a value is read as well.
+    readable = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout == torch.strided
+    value = tensor.detach()[(-1,) * tensor.ndim].item() if readable and tensor.numel() else None
+    return id(tensor), tensor.dtype, None if tensor.is_inference() else tensor._version, value
+
+
+def _is_partitioned(name: str, parameter: Tensor) -> bool:
+    is_empty = parameter.shape == (0,)  # What DeepSpeed and FSDP leave in a parameter's place.
+    return is_empty and (hasattr(parameter, "ds_id") or name.rpartition(".")[2].startswith(("weight", "bias")))
+
+
+def _tokenizer_digest(tokenizer: Any) -> str:
+    """Digests what the tokenizer does and not its files, which another release of transformers writes differently."""
+    vocabulary = sorted(tokenizer.get_vocab().items())
+    words = [token for token, _ in vocabulary[:: len(vocabulary) // _PROBED_TOKENS + 1] if token.isascii()]
+    split = tokenizer([_PROBE, *words, "".join(words[::20])], verbose=False)["input_ids"]
+    described = ascii((vocabulary, split, tokenizer.truncation_side))
+    return _TOKENIZER + hashlib.blake2b(described.encode(), digest_size=8).hexdigest()
 
 
 def _difference(recorded: list[str], current: list[str]) -> str | None:

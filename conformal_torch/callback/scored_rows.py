@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from conformal_torch.callback.ranks import Ranks
+from conformal_torch.core.keys import shuffled
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.rows import RowFields, Rows
-from conformal_torch.splitting import drawn, shuffled
+from conformal_torch.splitting import drawn
 
 _SAMPLE_SEED = 2
 _SAMPLED_VALUES = 1 << 25

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from conformal_torch.core.groups import group_names
 from conformal_torch.core.inputs import as_tensor
-from conformal_torch.core.keys import row_keys
+from conformal_torch.core.keys import row_keys, shuffled
 from conformal_torch.core.rows import Rows, strings
-from conformal_torch.splitting import shuffled
 
 
 def read_step(outputs: Any, step: str, positions: Callable[[int], Tensor]) -> Rows:

@@ -3,9 +3,18 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+
+def refuse_to_replace(path: str | os.PathLike[str], is_own: Callable[[Path], bool], kind: str) -> None:
+    """Raises if `path` holds something other than a file of our own `kind`, such as the user's data or weights."""
+    if Path(path).is_file() and Path(path).stat().st_size and not is_own(Path(path)):
+        raise ValueError(
+            f"{path} is not {kind}, and was left alone. Choose another name, or replace it with --force (force=True "
+            "in Python)"
+        )
 
 
 @contextmanager

@@ -41,6 +41,10 @@ def _from_numpy(values: Array, name: str) -> Tensor:
         if array.dtype == object:  # What a table gives when its columns differ in type.
             array = np.array(array.tolist())
     except (TypeError, ValueError, RuntimeError) as error:
+        if "inhomogeneous" in str(error):
+            raise ValueError(
+                f"the rows of {name} differ in length, but each must have the same number of entries"
+            ) from None
         raise ValueError(f"{name} is not an array of numbers: {error}") from error
     if np.ma.is_masked(values):
         raise ValueError(f"{name} has masked entries: fill them in, or leave their rows out")
@@ -70,6 +74,15 @@ def refuse_rows(bad: Tensor, problem: str, advice: str = "") -> None:
     rows = bad.reshape(len(bad), -1).any(dim=1).nonzero().flatten()
     where = f"{problem} in {len(rows)} of {len(bad)} rows, first in row {int(rows[0])}"
     raise ValueError(f"{where}; {advice}" if advice else where)
+
+
+def refuse_rounded(dtype: torch.dtype) -> None:
+    """Raises if a regressor's targets have a 16-bit `dtype`, so that regions would hold only the rounded values."""
+    if dtype in (torch.bfloat16, torch.float16):
+        raise ValueError(
+            f"the targets were rounded to {dtype}, and bfloat16 turns 1001.7 into 1000, so the regions would miss the "
+            "true values. Keep targets in float32, as precision='bf16-mixed' does; if they are exact, pass target.float()"
+        )
 
 
 def row_thresholds(threshold: float | Array, rows: int, device: torch.device) -> Tensor:

@@ -19,9 +19,8 @@ def row_keys(index: Array, rows: int) -> Tensor:
     if isinstance(index, Tensor) and not index.is_floating_point():
         return index.to("cpu", torch.int64, copy=True)
     names = index.tolist() if hasattr(index, "tolist") else index
-    return torch.tensor(
-        [_key(name.tolist() if isinstance(name, Tensor) else name) for name in names], dtype=torch.int64
-    )
+    keys = [_key(name.tolist() if isinstance(name, Tensor) else name) for name in names]
+    return torch.tensor(keys, dtype=torch.int64, device="cpu")
 
 
 def text_key(text: str) -> int:
@@ -32,6 +31,14 @@ def text_key(text: str) -> int:
 def first_rows(keys: Tensor) -> Tensor:
     """The first row with each key, in the order of the keys, which no way of sharding changes."""
     return torch.from_numpy(np.unique(keys.numpy(), return_index=True)[1])
+
+
+def shuffled(keys: Tensor, seed: int) -> Tensor:
+    """Gives a pseudo-random int64 for each key (SplitMix64), to draw rows on any rank and with no random state."""
+    bits = keys.numpy().view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    return torch.from_numpy(bits.view(np.int64))
 
 
 def _key(name: object) -> int:

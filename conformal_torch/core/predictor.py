@@ -3,7 +3,9 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import fields
 from fractions import Fraction
 from typing import Any, Generic, Self, TypeVar, cast
@@ -11,10 +13,14 @@ from typing import Any, Generic, Self, TypeVar, cast
 import torch
 from torch import Tensor
 
+from conformal_torch.core.copies import SeenRows
 from conformal_torch.core.errors import StaleCalibrationError, warn
+from conformal_torch.core.fitted_rows import refuse_fitted_rows, row_digests
 from conformal_torch.core.groups import Group, rows_by_group
-from conformal_torch.core.inputs import Array, as_device, as_tensor, count_rows, refuse_rows
+from conformal_torch.core.inputs import Array, as_device, as_tensor, count_rows, refuse_rounded, refuse_rows
 from conformal_torch.core.level import DEFAULT_ALPHA, exact_alpha, rows_needed, too_few_rows
+from conformal_torch.core.matching import Matcher, MatchesInputs, Method
+from conformal_torch.core.names import Names, checked_names
 from conformal_torch.core.p_values import rank_among
 from conformal_torch.core.promise import Outcomes, Promise, SideShare
 from conformal_torch.core.region import PValues, Region
@@ -24,9 +30,21 @@ from conformal_torch.core.state import State, Storable
 from conformal_torch.core.usage import Usage
 
 RegionT = TypeVar("RegionT", bound=Region, covariant=True)
+_NAMES_OF_A_FIT = ("target_names", "target_columns", "feature_columns", "output_shape")
+_trusting = ContextVar("trusting", default=False)
 
 
-class Predictor(Configured, Storable, ABC, Generic[RegionT]):
+@contextmanager
+def trusting_outputs() -> Iterator[None]:
+    """Spares `predict` the callback's check of its module, for outputs that are known to be made rightly."""
+    token = _trusting.set(True)
+    try:
+        yield
+    finally:
+        _trusting.reset(token)
+
+
+class Predictor(MatchesInputs, Configured, Storable, ABC, Generic[RegionT]):
     """A calibration rule. It holds the calibration scores of each group, and gives regions at any level.
 
     A rule of your own has a name, as in `class MyRule(ct.Predictor, kind="my_rule")`, and defines
@@ -47,6 +65,12 @@ class Predictor(Configured, Storable, ABC, Generic[RegionT]):
 
     drift_reference: Storable | None = None
     """What the commands' drift alarm knows of the calibration rows; see `rules/watching.py`. Calibrating clears it."""
+
+    table_rows: dict[str, Any] | None = None
+    """Digests by which `evaluate` finds a table's held-out rows; see `io/held_out.py`. Calibrating clears them."""
+
+    _check_outputs: Callable[[Array], None] | None = None  # The callback's check of the module that makes `preds`.
+    _why_uncalibrated = "call calibrate(preds, target) first"
 
     def __init__(self, score: Score) -> None:
         if not isinstance(score, Score):
@@ -78,9 +102,7 @@ class Predictor(Configured, Storable, ABC, Generic[RegionT]):
 
         With `groups` (a string or an integer per row), each group gets its own threshold and its own guarantee.
         """
-        scores = self.scores(preds, target, features=features)
-        self._warn_if_fitted_on(self.score, preds, target)
-        return self.calibrate_scores(scores, groups=groups)
+        return self.calibrate_scores(self.scores(preds, target, features=features), groups=groups)
 
     def calibrate_scores(self, scores: Array, *, groups: Array | None = None) -> Self:
         """`calibrate`, from `scores` that were computed batch by batch."""
@@ -93,7 +115,7 @@ class Predictor(Configured, Storable, ABC, Generic[RegionT]):
             refuse_rows(scores.isnan(), "scores are NaN")
         self._calibration = {group: self._arrange(scores[index]) for group, index in rows.items()}
         self._calibrated_fits, self._known_thresholds = self._fits(), {}
-        self.fingerprint = self.drift_reference = None
+        self.fingerprint = self.drift_reference = self.table_rows = self._check_outputs = None
         return self
 
     def predict(
@@ -154,7 +176,7 @@ class Predictor(Configured, Storable, ABC, Generic[RegionT]):
         """Gives `p_value` from the rows' `scores`."""
         if (ranking := self._ranking(groups, len(scores))) is None:
             raise ValueError(f"{type(self).__name__} has no p-values, because it keeps several scores for each row")
-        return ranking(scores, torch.arange(len(scores)))
+        return ranking(scores, torch.arange(len(scores), device="cpu"))
 
     def threshold(self, alpha: float | None = None, *, group: str | int | None = None) -> float:
         """The largest score that a region admits; inf when there are too few calibration rows.
@@ -195,7 +217,7 @@ class Predictor(Configured, Storable, ABC, Generic[RegionT]):
 
     @alpha.setter
     def alpha(self, alpha: float) -> None:
-        self.metadata["alpha"] = float(exact_alpha(alpha))
+        self.remember(Usage(alpha=float(exact_alpha(alpha))))
 
     @property
     def usage(self) -> Usage:
@@ -208,22 +230,44 @@ class Predictor(Configured, Storable, ABC, Generic[RegionT]):
 
     @property
     def output_names(self) -> list[str] | None:
-        """The names of the labels or the targets, if the calibration has them."""
-        return self.score.label_names or self.usage.target_names
+        """The names of the labels or the targets, by which named columns are matched. Set them if there are none."""
+        return self._known_names().outputs
+
+    @output_names.setter
+    def output_names(self, names: Sequence[str]) -> None:
+        if (own := self.score._known_names().outputs) not in (None, listed := checked_names(names, "output_names")):
+            raise ValueError(f"output_names must be those of the score, which are {own}")
+        self.remember(Usage(target_names=listed))
+
+    @property
+    def feature_names(self) -> list[str] | None:
+        """The names of the features, by which named columns are matched. Set them if there are none."""
+        return self._known_names().features
+
+    @feature_names.setter
+    def feature_names(self, names: Sequence[str]) -> None:
+        if (own := self.score._known_names().features) not in (None, listed := checked_names(names, "feature_names")):
+            raise ValueError(f"feature_names must be those of the score, which are {own}")
+        self.remember(Usage(feature_columns=listed))
 
     def to(self, device: torch.device | str) -> Self:
         """Keeps what the score learned on `device`, and returns self. Results are always on the input's device."""
         self.score.to(as_device(device))
         return self
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one safetensors file, atomically, that `conformal_torch.load` reads."""
+    def save(self, path: str | os.PathLike[str], *, store_rows: bool = False, force: bool = False) -> None:
+        """Writes one safetensors file, atomically, that `conformal_torch.load` reads.
+
+        A score that keeps its fitting rows is saved only with `store_rows`. A file that is not a calibration is
+        replaced only with `force`.
+        """
         from conformal_torch.core.storage import save  # Storage imports this module.
 
-        save(self, path)
+        save(self, path, store_rows=store_rows, force=force)
 
     def state(self) -> State:
         calibration = self._calibrated()
+        self._remember_names(self._known_names())
         return {
             "score": self.score,
             "groups": list(calibration),
@@ -231,6 +275,8 @@ class Predictor(Configured, Storable, ABC, Generic[RegionT]):
             "fingerprint": self.fingerprint,
             "metadata": self.metadata,
             "drift_reference": self.drift_reference,
+            "fitted_rows": {kind: seen.state() for kind, seen in (self.score._fitted_rows or {}).items()},
+            "table_rows": self.table_rows,
         }
 
     @classmethod
@@ -239,7 +285,9 @@ class Predictor(Configured, Storable, ABC, Generic[RegionT]):
         predictor._calibration = dict(zip(state["groups"], state["calibration_scores"], strict=True))
         predictor._calibrated_fits = predictor._fits()
         predictor.fingerprint, predictor.metadata = state["fingerprint"], state["metadata"]
-        predictor.drift_reference = state.get("drift_reference")
+        predictor.drift_reference, predictor.table_rows = state.get("drift_reference"), state.get("table_rows")
+        fitted = {kind: SeenRows.from_state(seen) for kind, seen in state.get("fitted_rows", {}).items()}
+        predictor.score._fitted_rows, predictor.score._fitted_names = fitted, predictor._known_names()
         return predictor
 
     @classmethod
@@ -279,7 +327,7 @@ class Predictor(Configured, Storable, ABC, Generic[RegionT]):
 
     def _calibrated(self) -> dict[Group, Tensor]:
         if self._calibration is None:
-            raise ValueError("the predictor is not calibrated: call calibrate(preds, target) first")
+            raise ValueError(f"the predictor is not calibrated: {self._why_uncalibrated}")
         if self._calibrated_fits != self._fits():
             raise StaleCalibrationError("the score was fitted again after calibration: call calibrate again")
         return self._calibration
@@ -316,10 +364,53 @@ class Predictor(Configured, Storable, ABC, Generic[RegionT]):
                 self._known_thresholds[group, level] = self._threshold_of(calibration[group], level)
         return [self._known_thresholds.get((group, level), everything) for group in groups]
 
-    @staticmethod
-    def _warn_if_fitted_on(score: Score, preds: Array, target: Array) -> None:
-        if any(sample.matches(preds, target) for sample in score._fitted_rows):
-            warn(
-                "the score was fitted on the same rows that now calibrate it, which voids the coverage guarantee: "
-                "fit and calibrate on different rows"
-            )
+    def _known_names(self) -> Names:
+        stored, of_score = self.metadata, self.score._known_names()
+        shape = stored.get("output_shape")
+        return Names(
+            of_score.outputs or stored.get("target_names"),
+            stored.get("target_columns") or of_score.targets,
+            stored.get("feature_columns") or of_score.features,
+            of_score.shape or (shape and tuple(shape)),
+        )
+
+    def _remember_names(self, names: Names) -> None:
+        outputs = None if self.score.label_names else names.outputs
+        features = None if self.score.needs_features is False else names.features
+        shape = None if names.shape is None else list(names.shape)
+        self.remember(
+            Usage(target_names=outputs, target_columns=names.targets, feature_columns=features, output_shape=shape)
+        )
+
+    def _call(self, method: Method, arguments: dict[str, Any]) -> Any:
+        calibrating = method.__name__ == "calibrate"
+        if calibrating and self._calibration is not None and self._calibrated_fits != self._fits():
+            self.metadata = {key: value for key, value in self.metadata.items() if key not in _NAMES_OF_A_FIT}
+        matcher = Matcher(self._known_names(), calibrating or self._calibration is None, self.score)
+        matcher.several_models = self.needs_several_models
+        if isinstance(region := arguments.get("region"), Region) and region._matcher is not None:
+            matcher.row_index = region._matcher.row_index
+        known = matcher.names
+        matcher.match(arguments, len(region) if isinstance(region, Region) else None)
+        if calibrating:
+            self._refuse_unfit_rows(arguments.get("preds"), arguments.get("target"))
+        elif self._check_outputs is not None and method.__name__ in ("predict", "p_value") and not _trusting.get():
+            self._check_outputs(arguments.get("preds"))
+        result = method(self, **arguments)
+        if isinstance(result, Region):
+            result._matcher = matcher
+        elif calibrating or matcher.names != known:
+            self._remember_names(matcher.names)
+        return result
+
+    def _refuse_unfit_rows(self, preds: Array, target: Array) -> None:
+        """Raises for calibration rows that cannot give the guarantee."""
+        if self.score.task == "regression":
+            refuse_rounded(as_tensor(target, "target").dtype)
+        self._refuse_fitted_rows(self.score, preds, target)
+
+    def _refuse_fitted_rows(self, score: Score, preds: Array, target: Array) -> None:
+        # Where the shapes are wrong, the score words the error.
+        rows = target.shape[0] if hasattr(target, "tocoo") else count_rows(target, "target")
+        if score._fitted_rows and count_rows(preds) == rows:
+            refuse_fitted_rows(score._fitted_rows, row_digests(preds, target))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from conformal_torch.core.columns import AnswerOptions, Column, Record, records, size_columns
 from conformal_torch.core.inputs import Array, as_tensor
+from conformal_torch.core.matching import Matcher, MatchesInputs, Method, is_plain
+from conformal_torch.core.projection import Ends, project
 from conformal_torch.core.promise import Promise
 
 PValues = Callable[[Tensor, Tensor], Tensor]
@@ -33,7 +35,7 @@ class Size:
         return cls(log_size, torch.ones_like(log_size, dtype=torch.bool), torch.zeros_like(log_size))
 
 
-class Region(ABC):
+class Region(MatchesInputs, ABC):
     """For each of `B` rows, the outputs whose score is at most that row's threshold.
 
     A region of your own sets `threshold`, and defines `contains`, `log_size` and `bounds`.
@@ -50,6 +52,7 @@ class Region(ABC):
 
     _p_values: PValues | None = None  # Set by the predictor that made the region.
     _issued: Any = None  # What an online predictor needs when the labels arrive. It takes an index, as tensors do.
+    _matcher: Matcher | None = None  # The names and the index of the rows that were predicted.
 
     def __len__(self) -> int:
         return len(self.threshold)
@@ -65,6 +68,11 @@ class Region(ABC):
     @abstractmethod
     def bounds(self) -> tuple[Tensor, Tensor]:
         """`(lower, upper)`: a box around each row's region. For labels, these are the certain and the possible ones."""
+
+    def project(self, weights: Array) -> Ends:
+        """`(lower, upper)`: an interval for a weighted sum of a regressor's targets, for all weights at once."""
+        lower, upper = (end[..., None].flatten(1) for end in self.bounds())
+        return project((lower, upper), self._flat_weights(weights))
 
     def known(self, target: Array) -> Tensor:
         """bool `[B]`: whether nothing is missing from each row's target."""
@@ -100,7 +108,23 @@ class Region(ABC):
     def _as_part(self, part: Self, index: Tensor) -> Self:
         """Hands `part`, which holds the rows at `index`, what the predictor attached. `__getitem__` ends with it."""
         part.promise, part._issued = self.promise, None if self._issued is None else self._issued[index]
+        if (matcher := self._matcher) is not None and matcher.row_index is not None:
+            matcher = replace(matcher, row_index=matcher.row_index[index.cpu().numpy()])
+        part._matcher = matcher
         return part
+
+    def _shaped(self, values: Tensor) -> Tensor:
+        """Gives `[B, m]` values the axes that the rows' `preds` had."""
+        shape = self._matcher and self._matcher.shape
+        return values.reshape(len(values), *shape) if shape else values
+
+    def _flat_weights(self, weights: Array) -> Array:
+        return weights if self._matcher is None else replace(self._matcher).weights(weights)
+
+    def _call(self, method: Method, arguments: dict[str, Any]) -> Any:
+        if self._matcher is not None and not is_plain(arguments.get("target")):
+            replace(self._matcher).match(arguments, len(self))
+        return method(self, **arguments)
 
 
 def text_line(title: str, names: list[str]) -> str:

@@ -1,59 +1,25 @@
-"""Recognises rows that are used twice, to learn, calibrate or evaluate, without keeping them."""
+"""Recognises, in an evaluation, the rows of a table that trained, fitted or calibrated, without keeping them."""
 
 import hashlib
-import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
-import torch
 
-from conformal_torch.core.inputs import Array, as_tensor
 from conformal_torch.core.rows import Rows
 from conformal_torch.core.usage import DigestSample
 
-_SAMPLED_VALUES = 1 << 16
-_FEWEST_ROWS = 4
 _SAMPLED_DIGESTS = 256
 _FEWEST_REPEATS = 3
 _SMALLEST_SHARE = 0.05  # Some texts simply recur, and fewer move the coverage by little.
-
-
-@dataclass(frozen=True)
-class ArrayDigests:
-    """Digests of some evenly spaced rows. `preds` is None where the outputs played no part."""
-
-    preds: bytes | None
-    target: bytes
-
-    def matches(self, preds: Array, target: Array) -> bool:
-        """Whether these are the sampled arrays, or copies of them."""
-        return self == digest_arrays(None if self.preds is None else preds, target)
-
-
-def digest_arrays(preds: Array | None, target: Array) -> ArrayDigests:
-    """Gives digests that are the same for any dtype, dense or sparse."""
-    return ArrayDigests(None if preds is None else _digest(preds), _digest(target))
-
-
-def _digest(values: Array) -> bytes:
-    rows = values.tocsr() if hasattr(values, "tocsr") else as_tensor(values, "rows")
-    n, width = rows.shape[0], math.prod(rows.shape[1:])
-    step = n // max(_FEWEST_ROWS, _SAMPLED_VALUES // max(1, width)) + 1
-    if not isinstance(rows, torch.Tensor):
-        sample = as_tensor(rows[::step].toarray(), "rows")
-    elif rows.layout == torch.strided:
-        sample = rows[::step]
-    else:
-        sample = rows.cpu().to_sparse_coo().index_select(0, torch.arange(0, n, step)).float().to_dense()
-    return hashlib.blake2b(sample.cpu().float().numpy().tobytes(), salt=n.to_bytes(8), digest_size=16).digest()
 
 
 def row_digests(rows: Rows) -> np.ndarray:
     """Digests each row's text, or else its outputs and truth, as int64. Files hold these, so they never change."""
     if rows.texts is not None:
         return text_digests(rows.texts)
-    values = np.hstack([each.float().cpu().numpy() for each in (rows.preds, rows.target)]).astype("<f4")
+    values = np.hstack([each[..., None].flatten(1).float().cpu().numpy() for each in (rows.preds, rows.target)]).astype(
+        "<f4"
+    )
     return _hashed(row.tobytes() for row in values)
 
 

@@ -1,21 +1,23 @@
 """The base class of scores, which say how strange a candidate output is."""
 
 from abc import ABC, abstractmethod
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
+from conformal_torch.core.fitted_rows import FittedRows, fitted_rows
 from conformal_torch.core.inputs import Array
+from conformal_torch.core.matching import Matcher, MatchesInputs, Method
+from conformal_torch.core.names import Names
 from conformal_torch.core.region import Region
-from conformal_torch.core.reuse import ArrayDigests, digest_arrays
 from conformal_torch.core.settings import Configured
 from conformal_torch.core.state import Storable
 
 Task = Literal["labels", "regression"]
 
 
-class Score(Configured, Storable, ABC):
+class Score(MatchesInputs, Configured, Storable, ABC):
     """Says how strange a candidate output is, given a model's output. Lower is more plausible.
 
     Any fixed score keeps the guarantee, provided that it learned nothing from the calibration rows.
@@ -50,7 +52,8 @@ class Score(Configured, Storable, ABC):
     """Whether labels move the score. If so, it defines `followed`, `running_state` and `with_running_state`."""
 
     _fit_count = 0
-    _fitted_rows: tuple[ArrayDigests, ...] = ()
+    _fitted_rows: FittedRows | None = None
+    _fitted_names = Names()
 
     @property
     def penalises_pairs(self) -> bool:
@@ -73,10 +76,13 @@ class Score(Configured, Storable, ABC):
         self._fit(target=target, preds=preds, features=features, **more)
         # These let a predictor notice that its calibration is outdated, or that it gets the rows of the fit.
         self._fit_count += 1
-        self._fitted_rows = (digest_arrays(preds if self.learns_from_preds else None, target),)
-        if more and train_target is not None:
-            self._fitted_rows += (digest_arrays(None, train_target),)
+        self._fitted_rows = fitted_rows(preds, target, more.get("train_target"))
+        self._rows_were_stored = False
         return self
+
+    def fit_summary(self) -> str | None:
+        """Gives a sentence on what the fit decided, if it decided anything."""
+        return None
 
     @abstractmethod
     def _fit(self, *, target: Array, preds: Array | None, features: Array | None) -> None:
@@ -114,3 +120,17 @@ class Score(Configured, Storable, ABC):
     def to(self, device: torch.device | str) -> Self:
         """Keeps what was learned on `device`, to save a copy on each call, and returns self. Results do not change."""
         return self
+
+    def _known_names(self) -> Names:
+        return self._fitted_names._replace(outputs=self.label_names) if self.label_names else self._fitted_names
+
+    def _call(self, method: Method, arguments: dict[str, Any]) -> Any:
+        fitting = method.__name__ == "fit"
+        matcher = Matcher(Names(self.label_names) if fitting else self._known_names(), learns=True, score=self)
+        matcher.match(arguments)
+        result = method(self, **arguments)
+        if fitting:
+            self._fitted_names = matcher.names
+        elif isinstance(result, Region):
+            result._matcher = matcher
+        return result

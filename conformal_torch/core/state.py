@@ -23,6 +23,12 @@ class Storable:
 
     _classes: ClassVar[dict[str, type["Storable"]]] = {}
     _kind: ClassVar[str | None] = None
+    _rows_were_stored = False  # It was read from a file, so its rows may go into one again.
+
+    @property
+    def stores_rows(self) -> bool:
+        """Whether the state holds values of single rows, which are then saved only with the user's consent."""
+        return False
 
     def __init_subclass__(cls, kind: str | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -47,6 +53,8 @@ class Encoded:
     tree: Any = None
     tensors: dict[str, Tensor] = field(default_factory=dict)
     functions: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    holder_of_rows: str | None = None
+    """The class of a part that holds raw rows, which no file has held yet."""
 
 
 def encode(root: Storable) -> Encoded:
@@ -60,6 +68,8 @@ def encode(root: Storable) -> Encoded:
         if isinstance(value, Storable):
             if value._kind is None:
                 raise ValueError(f'{type(value).__name__} cannot be stored: its class statement has no kind="..."')
+            if value.stores_rows and not value._rows_were_stored:
+                encoded.holder_of_rows = type(value).__name__
             return {"kind": value._kind, "state": visit(value.state(), path)["dict"]}
         if isinstance(value, Tensor):
             if name in encoded.tensors:
@@ -86,13 +96,16 @@ def encode(root: Storable) -> Encoded:
     return encoded
 
 
-def decode(encoded: Encoded) -> Any:
-    """The object that `encode` took apart."""
+def decode(encoded: Encoded, *, from_file: bool = False) -> Any:
+    """Builds the object that `encode` took apart."""
 
     def visit(node: Any) -> Any:
         match node:
             case {"kind": kind, "state": state}:
-                return _class_of(kind).from_state(visit({"dict": state}))
+                built = _class_of(kind).from_state(visit({"dict": state}))
+                if from_file and built.stores_rows:
+                    built._rows_were_stored = True
+                return built
             case {"tensor": name}:
                 return encoded.tensors[name]
             case {"function": name}:

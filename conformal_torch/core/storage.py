@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,17 +12,22 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from conformal_torch.core.atomic import replacing
+from conformal_torch.core.atomic import refuse_to_replace, replacing
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.state import Encoded, Storable, decode, encode
 
 FORMAT = "conformal_torch"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 keeps the tree in a tensor. It is written only where the tree would not fit into version 1's header."""
+
+_LONGEST_TREE_IN_HEADER = 40_000_000  # A header holds 100 MB, and escaping can double the tree.
+_TREE = "/tree"
+_OWN_HEADER = re.compile(rb'"format":"conformal_torch"|"predictor":"\{\\"kind')
 
 StorableT = TypeVar("StorableT", bound=Storable)
 
 
-def save(predictor: Storable, path: str | os.PathLike[str]) -> None:
+def save(predictor: Storable, path: str | os.PathLike[str], *, store_rows: bool = False, force: bool = False) -> None:
     """Writes `predictor` atomically."""
     encoded = encode(predictor)
     if encoded.functions:
@@ -29,15 +35,33 @@ def save(predictor: Storable, path: str | os.PathLike[str]) -> None:
             f"cannot save {', '.join(encoded.functions)}: it is a Python function, and a calibration file holds no "
             "code. Use a named or numeric setting, or keep the scores and call calibrate_scores later"
         )
-    tree = json.dumps(encoded.tree)
-    header = {
-        "format": FORMAT,
-        "format_version": str(FORMAT_VERSION),
-        "predictor": tree,
-        "sha256": _checksum(tree, encoded.tensors),
-    }
+    if encoded.holder_of_rows and not store_rows:
+        raise ValueError(rows_need_consent(encoded.holder_of_rows))
+    if not force:
+        refuse_to_replace(path, is_calibration_file, "a calibration file")
+    tree, tensors = json.dumps(encoded.tree), encoded.tensors
+    header = {"format": FORMAT, "format_version": "1", "predictor": tree, "sha256": _checksum(tree, tensors)}
+    if len(tree) > _LONGEST_TREE_IN_HEADER:
+        header |= {"format_version": "2", "predictor": ""}
+        tensors = tensors | {_TREE: torch.frombuffer(bytearray(tree.encode()), dtype=torch.uint8)}
     with replacing(path) as temporary:
-        temporary.write_bytes(safetensors.torch.save(encoded.tensors, metadata=header))
+        temporary.write_bytes(safetensors.torch.save(tensors, metadata=header))
+
+
+def rows_need_consent(holder: str) -> str:
+    """Words the refusal to store a score of the class `holder`, which keeps raw rows."""
+    return (
+        f"this {holder} keeps the features and errors of every fitting row, so whoever gets its file or checkpoint "
+        "can read them. Allow that with store_rows=True (--store-rows), or use a score that keeps none, such as "
+        "AutoScore (--score auto)"
+    )
+
+
+def is_calibration_file(path: Path) -> bool:
+    """Says whether `path` begins as a calibration file does. A damaged one counts, so that it can be replaced."""
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return start[8:].startswith(b'{"__metadata__"') and _OWN_HEADER.search(start) is not None
 
 
 def load(path: str | os.PathLike[str]) -> Predictor:
@@ -61,10 +85,12 @@ def load_as(cls: type[StorableT], path: str | os.PathLike[str], name: str) -> St
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is damaged or is not a safetensors file: {error}") from error
     tree = header.get("predictor", "")
+    if _TREE in tensors:
+        tree = tensors.pop(_TREE).flatten().view(torch.uint8).numpy().tobytes().decode(errors="replace")
     if header.get("sha256") != _checksum(tree, tensors):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum")
     try:
-        predictor = decode(Encoded(json.loads(tree), tensors))
+        predictor = decode(Encoded(json.loads(tree), tensors), from_file=True)
     except KeyError as error:
         raise ValueError(f"cannot load {path}: it lacks the entry {error}") from error
     except (TypeError, ValueError) as error:  # A setting that this release does not know is a TypeError.

@@ -35,6 +35,8 @@ class Usage:
     max_length: int | None = None
     """How many tokens of each text the model read."""
     target_names: list[str] | None = None
+    output_shape: list[int] | None = None
+    """The shape of one row's outputs, where it has several axes."""
     id_column: str | None = None
     group_column: str | None = None
     text_columns: ColumnNames | None = None

@@ -70,7 +70,7 @@ class CrossConformalPredictor(Predictor[CrossRegions], kind="cross_conformal_pre
                 scores[rows] = score.score(preds[rows], target[rows], features=fold_features)
             except ValueError as error:
                 raise ValueError(f"among the rows of fold {fold}: {error}") from error
-            self._warn_if_fitted_on(score, preds[rows], target[rows])
+            super()._refuse_fitted_rows(score, preds[rows], target[rows])
         return scores
 
     def calibrate(
@@ -85,8 +85,6 @@ class CrossConformalPredictor(Predictor[CrossRegions], kind="cross_conformal_pre
         """Calibrates on out-of-fold `preds`. `folds` gives each row's fold, from 0: the model that left the row out."""
         fold_of_row = self._fold_numbers(folds, count_rows(preds))
         scores = self.scores(preds, target, features=features, folds=fold_of_row)
-        for score in self._given_scores:
-            self._warn_if_fitted_on(score, preds, target)
         return self.calibrate_scores(scores, groups=groups, folds=fold_of_row)
 
     def calibrate_scores(self, scores: Array, *, groups: Array | None = None, folds: Array | None = None) -> Self:
@@ -169,6 +167,10 @@ class CrossConformalPredictor(Predictor[CrossRegions], kind="cross_conformal_pre
         predictor = cls([state["score"], *state["later_scores"]])
         predictor._n_folds = state["n_folds"]
         return predictor
+
+    def _refuse_fitted_rows(self, score: Score, preds: Array, target: Array) -> None:
+        if len(self._given_scores) == 1:  # A fold's own score may learn from the other folds: `scores` checks it.
+            super()._refuse_fitted_rows(score, preds, target)
 
     def _fits(self) -> list[int]:
         return [score._fit_count for score in self._given_scores]

@@ -1,0 +1,188 @@
+"""Matches callers' arrays by their names and their index, so that scores, rules and regions see plain, flat ones."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from conformal_torch.core.console import some
+from conformal_torch.core.containers import Expected, Unpacked, unpack
+from conformal_torch.core.inputs import Array, as_tensor
+from conformal_torch.core.names import Names, numbered_order, places_of, stems
+
+Method = Callable[..., Any]
+_ARRAYS = ("preds", "target", "train_target", "features")
+_BY_POSITION = "to pair them by position, pass {name}.to_numpy()"
+
+
+class MatchesInputs:
+    """Sends each public method that takes `preds` or `target`, also of a user's own subclass, through `_call`."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, method in list(vars(cls).items()):
+            if inspect.isfunction(method) and not name.startswith("_"):
+                parameters = inspect.getfullargspec(method)
+                if {"preds", "target"} & {*parameters.args, *parameters.kwonlyargs} and not parameters.varargs:
+                    setattr(cls, name, _through_call(method, parameters.args[1:]))
+
+    def _call(self, method: Method, arguments: dict[str, Any]) -> Any:
+        """Matches the arrays among `arguments`, and calls the unbound `method` with them."""
+        raise NotImplementedError
+
+
+def _through_call(method: Method, positional: list[str]) -> Method:
+    @functools.wraps(method)
+    def call(self: MatchesInputs, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(positional, args, strict=False), **kwargs)
+        if len(arguments) < len(args) + len(kwargs):
+            return method(self, *args, **kwargs)  # Python words the TypeError.
+        return self._call(method, arguments)
+
+    return call
+
+
+@dataclass(slots=True)
+class Matcher:
+    """Matches the arrays of one call. A region keeps it for the targets that come later."""
+
+    names: Names
+    learns: bool
+    """Whether names that are not known yet are taken over. Otherwise they are refused, as nothing can check them."""
+    score: Any
+    several_models: bool = False
+    row_index: Any = None
+    shape: tuple[int, ...] | None = None
+    """The shape of one row of this call's `preds`, where it has several axes."""
+
+    def match(self, arguments: dict[str, Any], rows: int | None = None) -> None:
+        """Replaces the arrays among `arguments` by plain ones, with their rows and columns in the known order."""
+        for name in _ARRAYS:
+            values = arguments.get(name)
+            if values is None or (name == "features" and self.score.needs_features is False):
+                continue
+            if self.several_models and isinstance(values, list | tuple) and name in ("preds", "features"):
+                arguments[name] = [self._plain(each, name, None) if _is_frame(each) else each for each in values]
+            elif not is_plain(values) and not (self.several_models and isinstance(values, Tensor | np.ndarray)):
+                preds = None if name in ("preds", "train_target") else arguments.get("preds")
+                known_rows = len(preds) if getattr(preds, "shape", ()) else rows
+                arguments[name] = self._plain(values, name, known_rows)
+        for name in ("groups", "folds"):
+            if hasattr(series := arguments.get(name), "iloc"):
+                arguments[name] = self._by_index(Unpacked(series, None, series.index), name)
+
+    def weights(self, weights: Array) -> Array:
+        """Gives one weight for each flat target, from weights that are named or shaped like the outputs."""
+        named = dict(weights) if hasattr(weights, "keys") and not _is_frame(weights) else {}
+        if named and all(isinstance(key, str) for key in named):
+            return self._by_name(Unpacked(np.array([list(named.values())]), list(named)), "weights")[0]
+        found = unpack(weights, "target", Expected()) if _is_frame(weights) else Unpacked(weights)
+        return self._flat(self._by_name(found, "weights"), "weights")
+
+    def _plain(self, values: Any, name: str, rows: int | None) -> Array:
+        names, quantiles = self.names, name == "preds" and self.score.inputs == "quantiles"
+        width = len(names.outputs) if names.outputs else getattr(self.score, "n_labels", None)
+        row_shape = names.shape and (*names.shape, *[2] * quantiles)
+        found = unpack(values, name, Expected(self.score.task == "labels", rows, width, row_shape, 1 + quantiles))
+        if not quantiles:
+            found = found._replace(values=self._by_name(found, name))
+        return self._flat(found.values if name == "train_target" else self._by_index(found, name), name)
+
+    def _by_name(self, found: Unpacked, name: str) -> Array:
+        columns, field = found.columns, "features" if name == "features" else "outputs"
+        if columns is None:
+            return found.values
+        if len(set(columns)) < len(columns):
+            raise ValueError(f"{name} has several columns of the same name, among {some(columns)}")
+        known, is_truth = getattr(self.names, field), name.endswith("target")
+        for candidate in filter(None, (known, self.names.targets if is_truth else None)):
+            places = places_of(candidate, columns)
+            if None not in places and (field == "features" or len(columns) == len(candidate)):
+                return found.values[:, places]
+        if (order := numbered_order(columns)) is not None:
+            return found.values[:, order]
+        if known is None and self.learns:
+            learned: dict[str, Any] = {field: columns if field == "features" else stems(columns)}
+            self.names = self.names._replace(**learned)
+        elif len(columns) == 1 and (known is None or (len(known) == 1 and field == "outputs")):
+            pass  # One column has no order to get wrong.
+        elif known is None:
+            raise ValueError(
+                f"{name} has the named columns {some(columns)}, but the calibration has no names to match them with. "
+                f"Calibrate on named columns, or set predictor.{field[:-1]}_names to the order that was calibrated; "
+                + _BY_POSITION.format(name=name)
+            )
+        elif is_truth and self.learns and self.names.targets is None and _pair_in_order(known, columns):
+            self.names = self.names._replace(targets=columns)
+        else:
+            places = places_of(known, columns)
+            lacking = [each for each, place in zip(known, places, strict=True) if place is None]
+            extra = [] if field == "features" else [columns[at] for at in sorted({*range(len(columns))} - {*places})]
+            problems = [f"{verb} {some(each)}" for verb, each in (("lacks", lacking), ("adds", extra)) if each]
+            raise ValueError(
+                f"the columns of {name} do not match the known names: it {' and '.join(problems)}. Select or rename "
+                f"them; {_BY_POSITION.format(name=name)}"
+            )
+        return found.values
+
+    def _by_index(self, found: Unpacked, name: str) -> Array:
+        own, wanted = found.row_index, self.row_index
+        if own is None or wanted is None or own.equals(wanted):
+            self.row_index = wanted if own is None else own
+            return found.values
+        places = own.get_indexer(wanted) if own.is_unique else np.array([-1])
+        if (places >= 0).all() and (len(own) == len(wanted) or not _only_counts(wanted)):
+            return np.asarray(found.values)[places]
+        if _only_counts(own) or _only_counts(wanted):  # Such an index says nothing about the rows.
+            self.row_index = wanted if _only_counts(own) else own
+            return found.values
+        raise ValueError(
+            f"the index of {name} does not match that of the other rows: give them the same index, without repeats; "
+            + _BY_POSITION.format(name=name)
+        )
+
+    def _flat(self, values: Array, name: str) -> Array:
+        shape = self.shape or self.names.shape or ()
+        if self.score.task == "labels" or self.several_models or not (shape or name == "preds"):
+            return values
+        values = as_tensor(values, name)
+        if name == "preds":
+            last = values.ndim - (self.score.inputs == "quantiles")
+            if last <= 2:
+                return values
+            self.shape = tuple(values.shape[1:last])
+            if self.names.shape not in (None, self.shape):
+                raise ValueError(f"each row of preds has shape {self.shape}, but those before had {self.names.shape}")
+            self.names = self.names._replace(shape=self.shape) if self.learns else self.names
+            return values.flatten(1, last - 1)
+        if values.ndim >= len(shape) + (name != "weights") and values.shape[-len(shape) :] == shape:
+            return values.flatten(-len(shape))
+        if name == "target" and values.shape[-1:] != (math.prod(shape),):
+            raise ValueError(f"target has shape {tuple(values.shape)}, but each row of preds has shape {shape}")
+        return values
+
+
+def is_plain(values: Any) -> bool:
+    """Says whether `values` is an array that has nothing to match or to flatten."""
+    if isinstance(values, Tensor):
+        return values.ndim < 3
+    return (type(values) is np.ndarray and values.ndim < 3 and not values.dtype.names) or hasattr(values, "toarray")
+
+
+def _is_frame(values: Any) -> bool:
+    return hasattr(values, "columns")
+
+
+def _only_counts(index: Any) -> bool:
+    return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
+
+
+def _pair_in_order(known: list[str], columns: list[str]) -> bool:
+    """Says whether no column has the name of an output that stands elsewhere."""
+    places = places_of(known, columns)
+    return len(known) == len(columns) and all(place in (None, at) for at, place in enumerate(places))
