@@ -32,7 +32,11 @@ if TYPE_CHECKING:
     from conformal_torch.regression.predicted_covariance import PredictedCovariance as PredictedCovariance
     from conformal_torch.rules.binary_relevance import BinaryRelevancePredictor as BinaryRelevancePredictor
     from conformal_torch.rules.cross_conformal import CrossConformalPredictor as CrossConformalPredictor
+    from conformal_torch.rules.decisions import Decisions as Decisions
+    from conformal_torch.rules.precision import LabelDecisions as LabelDecisions
+    from conformal_torch.rules.precision import PrecisionPredictor as PrecisionPredictor
     from conformal_torch.rules.recall import RecallPredictor as RecallPredictor
+    from conformal_torch.rules.selective import SelectivePredictor as SelectivePredictor
     from conformal_torch.rules.split_conformal import ConformalPredictor as ConformalPredictor
 
 # Names load on first use, so that `conformal-torch --help` need not wait for torch.
@@ -56,6 +60,8 @@ _PLACES = [
     "regression.copula_comparison:UnguaranteedCopula",
     "regression.ellipsoids:Ellipsoids",
     "rules.cross_conformal:CrossConformalPredictor",
+    "rules.decisions:Decisions",
+    "rules.precision:LabelDecisions",
 ]
 _PLACE_OF = {str(place).partition(":")[2]: place for place in _PLACES}
 _SUBMODULES = ("callback", "metrics", "plots", "weights")

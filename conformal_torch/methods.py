@@ -1,5 +1,6 @@
 """The one registry of scores and rules. It imports no torch, so that `conformal-torch --help` is instant."""
 
+import ast
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -38,6 +39,8 @@ class Method:
     flags: tuple[Flag, ...] = ()
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """Arguments that belong to the method's name. A `Method` among them is made too."""
+    optional_score: bool = False
+    """Whether a rule gets a score only if `--score` names one."""
 
     @property
     def cls(self) -> Any:
@@ -85,6 +88,28 @@ def word_or_number(text: str) -> str | float:
     return text if text.isalpha() else int(text) if text.isdecimal() else float(text)
 
 
+def label_groups(text: str) -> dict[str, Any]:
+    """Reads `rare=zinc,lead;fire`, where a label alone is its own group, or a dict for names with these signs."""
+    if text.lstrip().startswith("{"):
+        try:
+            return dict(ast.literal_eval(text.strip()))
+        except SyntaxError as error:
+            raise ValueError(text) from error
+    parts = (part.partition("=") for part in text.split(";") if part.strip())
+    lists = {name.strip(): (labels if equals else name).split(",") for name, equals, labels in parts}
+    return {name: [label.strip() for label in labels if label.strip()] for name, labels in lists.items()}
+
+
+def label_alphas(text: str) -> dict[str, float]:
+    """Reads `rare=0.05;fire=0.01`, or a dict."""
+    return {name: float(*at) if isinstance(at, list) else at for name, at in label_groups(text).items()}
+
+
+_CONFIDENCE = Flag("confidence", "how sure it is that the error stays under --alpha (default: 0.9)", float, "SHARE")
+_DEFERRED = Flag("deferred_alpha", "the level of the sets of deferred rows (default: --alpha)", float, "SHARE")
+_RECALL = Flag("recall_alpha", "the share of true labels that may be called a no (default: --alpha)", float, "SHARE")
+_GROUPS = Flag("label_groups", "labels with a promise of their own: 'rare=zinc,lead;fire'", label_groups, "GROUPS")
+_ALPHAS = Flag("label_alphas", "their own levels: 'fire=0.01' (default: --alpha)", label_alphas, "LEVELS")
 _PHI = Flag("phi", "log (default) or a power of the error", word_or_number)
 _WEIGHT = Flag("weight", "the penalty for labels never seen together (default: 2)", float, needs_train=True)
 _DENSITY = Flag("density", "aim for the smallest mean volume")
@@ -113,7 +138,9 @@ SCORES = {
 
 RULES = {
     "sets": Method("rules.split_conformal:ConformalPredictor"),
-    "recall": Method("rules.recall:RecallPredictor", "labels"),
+    "recall": Method("rules.recall:RecallPredictor", "labels", (_GROUPS, _ALPHAS), optional_score=True),
+    "selective": Method("rules.selective:SelectivePredictor", "labels", (_CONFIDENCE, _DEFERRED)),
+    "precision": Method("rules.precision:PrecisionPredictor", "labels", (_CONFIDENCE, _RECALL)),
     "binary-relevance": Method("rules.binary_relevance:BinaryRelevancePredictor", "labels"),
 }
 """The names that `--rule` takes. The first one is the default."""
@@ -142,7 +169,7 @@ def choose(given: Mapping[str, Any], task: str, kind: str) -> dict[str, Method]:
             raise ValueError(f"--{flag} {name} does not apply to {kind}: choose from {', '.join(names)}")
         chosen[name] = methods[name]
     (rule_name, rule), (score_name, _) = chosen.items()
-    if not rule.takes("score"):
+    if not rule.takes("score") or (rule.optional_score and "score" not in given):
         if "score" in given:
             raise ValueError(f"--rule {rule_name} judges each label on its own, and takes no --score")
         del chosen[score_name]
@@ -175,6 +202,8 @@ def command_flags(predictor: Any) -> list[str]:
     defaults: dict[str, Any] = {"rule": names_for(task, RULES)[0], "score": names_for(task, SCORES)[0]}
     defaults |= {flag.name: 0 for flag in flag_takers() if flag.needs_train}
     given = flags_of(predictor)
+    if "rule" in given and RULES[given["rule"]].optional_score:
+        del defaults["score"]
     if predictor.group_sizes:
         given["group_column"] = predictor.usage.group_column or "group"
     for name, value in given.items():

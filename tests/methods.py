@@ -114,6 +114,9 @@ METHODS = {
     "box": Method(regression_rows, lambda: ct.CopulaScore()),
     "normalized_box": Method(regression_rows, lambda: ct.CopulaScore(normalized=True)),
     "recall": Method(label_rows, None, "RecallPredictor"),
+    "recall_of_a_score": Method(label_rows, lambda: ct.InteractionScore(), "RecallPredictor"),
+    "selective": Method(label_rows, lambda: ct.LearnedInteractionScore(), "SelectivePredictor", trains_on_labels=True),
+    "precision": Method(label_rows, lambda: ct.InteractionScore(), "PrecisionPredictor"),
     "binary_relevance": Method(label_rows, None, "BinaryRelevancePredictor"),
     "cross_interaction": Method(label_rows, lambda: ct.InteractionScore(), "CrossConformalPredictor"),
     "cross_local_ellipsoid": Method(

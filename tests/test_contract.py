@@ -15,7 +15,8 @@ import conformal_torch as ct
 from conformal_torch.core.state import Encoded, Storable, decode, encode
 from tests.methods import FOLDS, LABELS, METHODS, label_rows
 
-pytestmark = pytest.mark.filterwarnings("error")
+# With so few rows a rule may decide nothing, which it says.
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.* within reach$")
 ALL_LABEL_SETS = torch.tensor(list(itertools.product([False, True], repeat=len(LABELS))))
 
 
@@ -173,7 +174,8 @@ def test_non_empty_regions_hold_something_and_lose_nothing(method):
     plain, filled = (method.predict(predictor, rows, alpha=0.95, non_empty=option) for option in (False, True))
     assert (filled.threshold >= plain.threshold).all()
     scores = predictor.scores(rows.preds, rows.target, features=rows.features)
-    held = filled.recall(rows.target) if method.rule == "RecallPredictor" else filled.contains(rows.target).double()
+    lists = method.rule in ("RecallPredictor", "PrecisionPredictor")
+    held = filled.recall(rows.target) if lists else filled.contains(rows.target).double()
     assert_identical(
         predictor.covered(scores, alpha=0.95, lowest=predictor.lowest_thresholds(rows.preds, rows.features)), held
     )
