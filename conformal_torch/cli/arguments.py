@@ -106,10 +106,10 @@ def _predict(command: argparse.ArgumentParser) -> None:
     source.add_argument("--text", action="append", help="one text in place of a file; may be repeated")
     add = command.add_argument
     add("--group", metavar="NAME", help="the group of --text, after calibrating with groups")
-    add("--output", "-o", type=Path, metavar="FILE", help=".jsonl, .csv, .parquet or .txt (default: standard output)")
+    add("--output", "-o", type=Path, metavar="FILE", help=".jsonl, .csv, .xlsx, .parquet or .txt (default: stdout)")
     add(
         "--format",
-        choices=("jsonl", "csv", "parquet", "text"),
+        choices=("jsonl", "csv", "xlsx", "parquet", "text"),
         help="default: as --output is named, or else jsonl; text for --text on a terminal",
     )
     add(
@@ -118,6 +118,8 @@ def _predict(command: argparse.ArgumentParser) -> None:
         metavar="N",
         help="list only the best N combinations a row (default: the whole set, or none of one above 10,000)",
     )
+    add("--queue", action="store_true", help="write a review queue (default for xlsx, and for a CSV of decisions)")
+    add("--keep", metavar="COLS", help="input columns to copy beside each answer, such as text,date")
     add("--explain", action="store_true", help="add confidence, credibility and the labels that exclude each other")
     _using_a_calibration(command)
 

@@ -44,7 +44,11 @@ class Request:
         names = {"id": rows.ids, "group": self.groups(rows)}
         named = {field: Column(str, list(values)) for field, values in names.items() if values is not None}
         tickets = {} if region._issued is None else {"ticket": Column(str, region._issued.texts())}
-        return named | region.columns(self.options) | tickets
+        return named | self.answer_columns(rows, region) | tickets
+
+    def answer_columns(self, rows: Rows, region: Region) -> dict[str, Column]:
+        """Gives the fields that say what the region is. The review queue has others."""
+        return region.columns(self.options)
 
     def field_types(self, features: Tensor | None) -> dict[str, Any]:
         """Gives the type of each field of a record, by answering no rows. `features` has no rows either."""
