@@ -6,14 +6,12 @@ import torch
 
 
 def choose_device(name: str | None) -> torch.device:
-    """The named device, or else this rank's GPU, or else the CPU."""
-    if name is None:
-        gpu = torch.accelerator.current_accelerator(check_available=True)
-        if gpu is None:
-            return torch.device("cpu")
+    """The named device, or else a GPU, or else the CPU. A GPU without a number is that of this process's local rank."""
+    gpu = torch.accelerator.current_accelerator(check_available=True)
+    if gpu is not None and name in (None, gpu.type):
         return torch.device(gpu.type, int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count())
     try:
-        return torch.zeros(1, device=name).device
+        return torch.zeros(1, device="cpu" if name is None else name).device
     except (RuntimeError, AssertionError, ImportError) as error:  # Torch raises each for some missing device.
         raise ValueError(f"cannot use --device {name}: {str(error).splitlines()[0]}") from error
 

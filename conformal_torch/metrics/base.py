@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
 
-from conformal_torch.core.inputs import Array
+from conformal_torch.core.inputs import Array, as_device
 from conformal_torch.core.keys import first_rows, row_keys
 from conformal_torch.core.promise import Outcomes
 from conformal_torch.core.region import Region
@@ -38,6 +38,10 @@ class RowMetric(Metric):
     def set_dtype(self, dst_type: str | torch.dtype) -> Self:
         """Does nothing: the states are exact integers."""
         return self
+
+    def _on_device(self, result: Tensor) -> Tensor:
+        """Moves a result to the metric's device, because NCCL cannot reduce a CPU tensor under `sync_dist=True`."""
+        return result.to(as_device(self.device))
 
     def _append(self, *columns: Tensor, index: Array | None) -> None:
         rows = len(columns[0])

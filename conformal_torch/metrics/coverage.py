@@ -51,7 +51,7 @@ class Coverage(RowMetric):
     def compute(self) -> Tensor:
         value, weight = self._distinct_columns()
         covered, total = self.counts.cpu().double() / _UNITS
-        return (covered + (value * weight).sum()) / (total + weight.sum())
+        return self._on_device((covered + (value * weight).sum()) / (total + weight.sum()))
 
 
 class CoverageByGroup(RowMetric):
@@ -90,7 +90,7 @@ class CoverageByGroup(RowMetric):
         value, weight, group_keys = self._distinct_columns()
         keys, group_of_row = group_keys.unique(return_inverse=True)
         shares = zip(keys.tolist(), _mean_by_bin(value, weight, group_of_row, len(keys)), strict=True)
-        share_of = {key: share for key, share in shares if not share.isnan()}
+        share_of = {key: self._on_device(share) for key, share in shares if not share.isnan()}
         return {name: share_of[_group_key(name)] for name in sorted(self._names()) if _group_key(name) in share_of}
 
     def _names(self) -> set[str]:
@@ -124,7 +124,7 @@ class CoverageBySize(RowMetric):
         value, weight, log_size = self._distinct_columns()
         order = log_size.argsort()
         bands = SizeDistribution.of_rows(log_size, weight > 0).bands(self.bins)
-        return _mean_by_bin(value[order], weight[order], bands, self.bins)
+        return self._on_device(_mean_by_bin(value[order], weight[order], bands, self.bins))
 
 
 def _mean_by_bin(value: Tensor, weight: Tensor, bin_of_row: Tensor, bins: int) -> Tensor:

@@ -30,7 +30,8 @@ class _SizeMetric(RowMetric):
     def _summary(self, unit: str) -> dict[str, Tensor]:
         log_size, exact = self._distinct_columns()
         summary = SizeDistribution.of_rows(log_size, exact.bool()).summary(unit)
-        return {name: log_size.new_tensor(getattr(summary, field)) for name, field in self._statistics.items()}
+        values = self._on_device(log_size.new_tensor([getattr(summary, field) for field in self._statistics.values()]))
+        return dict(zip(self._statistics, values, strict=True))
 
 
 class SetSize(_SizeMetric):

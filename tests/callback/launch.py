@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 
 import torch
+from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
 
 import conformal_torch as ct
 from conformal_torch.callback import ConformalCallback
@@ -31,7 +32,9 @@ def write(launch, rank, results):
 
 def as_rank_of_three(rank):
     os.environ["LOCAL_RANK"] = str(rank)
-    write("three", rank, run_all({"strategy": "ddp", "devices": 3}))
+    # Under any name but "gloo", Lightning validates in inference mode, as it does with NCCL.
+    StrategyRegistry.register("ddp_inference", DDPStrategy, process_group_backend="cpu:gloo")
+    write("three", rank, run_all({"strategy": "ddp_inference", "devices": 3}))
 
 
 def in_the_parent(options, test):
