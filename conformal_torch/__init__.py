@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from conformal_torch.labelsets.learned.score import LearnedInteractionScore as LearnedInteractionScore
     from conformal_torch.labelsets.members import Members as Members
     from conformal_torch.labelsets.sets import LabelSets as LabelSets
+    from conformal_torch.models.running import run_model as run_model
     from conformal_torch.regression.boxes import Boxes as Boxes
     from conformal_torch.regression.copula_comparison import UnguaranteedCopula as UnguaranteedCopula
     from conformal_torch.regression.copula_score import CopulaScore as CopulaScore
@@ -56,6 +57,7 @@ _PLACES = [
     "evaluation.result:Evaluation",
     "labelsets.members:Members",
     "labelsets.sets:LabelSets",
+    "models.running:run_model",
     "regression.boxes:Boxes",
     "regression.copula_comparison:UnguaranteedCopula",
     "regression.ellipsoids:Ellipsoids",

@@ -107,7 +107,7 @@ def test_calibration_rows_never_shape_the_score(method):
     after = encode(method.score)
     assert after.tree == before.tree
     assert_identical(after.tensors, before.tensors)
-    with pytest.warns(ct.ConformalWarning, match="same rows"):
+    with pytest.raises(ValueError, match="include copies"):
         method.calibrated(method.fitting_rows.map(torch.clone))
 
 
@@ -227,7 +227,7 @@ def test_to_takes_a_device_and_never_a_dtype(method):
 @every_method
 def test_files_and_checkpoints_give_identical_results(method, tmp_path):
     predictor, rows = method.calibrated(method.rows(60, 2), groups=["a", 7] * 30), method.rows(8, 3)
-    predictor.save(tmp_path / "file")
+    predictor.save(tmp_path / "file", store_rows=True)
     encoded, checkpoint = encode(predictor), io.BytesIO()
     torch.save([encoded.tree, encoded.tensors], checkpoint)
     checkpoint.seek(0)

@@ -186,7 +186,7 @@ def test_all_front_ends_give_the_same_numbers(name, non_empty, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     make_rows, calibrate = CASES[name]
     calibration, rows = make_rows(99, 2), make_rows(60, 3)
-    calibrate(calibration).save("conformal.safetensors")
+    calibrate(calibration).save("conformal.safetensors", store_rows=True)
     predictor, options = ct.load("conformal.safetensors"), {"alpha": ALPHA, "non_empty": non_empty}
     result = ct.evaluate(predictor, rows.preds, rows.target, features=rows.features, **options)
 
@@ -221,7 +221,7 @@ def test_a_users_own_method_gets_the_report_and_every_format(name, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     make_rows, calibrate = CASES[name]
     predictor, rows = calibrate(make_rows(99, 2)), make_rows(60, 3)
-    predictor.save("conformal.safetensors")
+    predictor.save("conformal.safetensors", store_rows=True)
     write_table("test.parquet", rows)
     command(capsys, "evaluate --data test.parquet --report report.html")
     covered = int(predictor.predict(rows.preds, features=rows.features).contains(rows.target).sum())

@@ -141,11 +141,11 @@ def test_the_missing_step_is_named():
 
 
 @pytest.mark.parametrize("rows", [30, 200_000])
-def test_calibrating_on_the_fitting_rows_warns_also_for_copies(rows):
+def test_calibrating_on_the_fitting_rows_is_refused_also_for_copies(rows):
     preds, target, other = torch.randn(3, rows, generator=torch.Generator().manual_seed(0))
     predictor = ct.ConformalPredictor(AbsoluteError().fit(preds=preds, target=target))
     predictor.calibrate(preds, other)
-    with pytest.warns(ct.ConformalWarning, match="same rows"):
+    with pytest.raises(ValueError, match="rows that fitted the score"):
         predictor.calibrate(preds.double().numpy(), target.numpy())
 
 
@@ -160,7 +160,7 @@ def test_the_fitting_and_training_labels_are_recognised_dense_or_sparse(form):
     )
     predictor = ct.ConformalPredictor(score).calibrate(other.preds, form(other.target))
     for rows in (tune, train):
-        with pytest.warns(ct.ConformalWarning, match="same rows"):
+        with pytest.raises(ValueError, match="include copies"):
             predictor.calibrate(rows.preds, rows.target)
 
 

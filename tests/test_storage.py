@@ -78,7 +78,7 @@ def test_any_changed_byte_or_cut_is_noticed(path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda _: {"format_version": "2"}, "newer format version 2.*upgrade"),
+        (lambda _: {"format_version": "3"}, "newer format version 3.*upgrade"),
         (lambda _: {"format": "pt"}, "not a conformal_torch calibration"),
         (lambda old: {"predictor": old["predictor"].replace("tests_absolute_error", "novel")}, "'novel'.*upgrade"),
         (lambda old: {"predictor": old["predictor"].replace('"groups"', '"other"')}, "lacks the entry 'groups'"),

@@ -55,7 +55,7 @@ def unpack(values: Any, name: str, expected: Expected) -> Unpacked:
 
 
 def _inner(values: Any, name: str) -> Any:
-    """Gives the entry of a model's output, of a step's dict or of a `transformers.Trainer` result that is for `name`."""
+    """Gives the entry for `name` of a model's output, a step's dict or a `transformers.Trainer` result."""
     if isinstance(values, Mapping) or hasattr(values, "label_ids"):
         entries = values if isinstance(values, Mapping) else {key: getattr(values, key, None) for key in _KEYS[name]}
         return next((entries[key] for key in _KEYS[name] if entries.get(key) is not None), values)

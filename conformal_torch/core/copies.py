@@ -56,12 +56,13 @@ class SeenRows(NamedTuple):
         _, place, counts = np.unique(both, return_inverse=True, return_counts=True)
         earlier = np.bincount(place[: len(self.digests)], minlength=len(counts))
         pairs, shared = int((counts == 2).sum()), int(((counts == 2) & (earlier == 1)).sum())
+        if len(counts) >= _FEWEST_EQUAL_ROWS and (counts == 2 * earlier).all():
+            return 1.0  # The very same rows, even if too few or too alike for the test below.
         if not shared:
             return 0.0
         total = self.rows + len(digests)
         chance, found = 2 * self.rows * len(digests) / (total * (total - 1)), shared / pairs
-        all_equal = 2 * shared == total >= 2 * _FEWEST_EQUAL_ROWS
-        if not all_equal and (found <= chance or pairs * _divergence(found, chance) < -math.log(_FALSE_FINDINGS)):
+        if found <= chance or pairs * _divergence(found, chance) < -math.log(_FALSE_FINDINGS):
             return 0.0
         return shared / min(int((earlier == 1).sum()), int((counts - earlier == 1).sum()))
 

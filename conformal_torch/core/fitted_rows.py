@@ -40,9 +40,7 @@ def refuse_fitted_rows(fitted: FittedRows, digests: np.ndarray) -> None:
     for kind, seen in fitted.items():
         column, least = (0, SMALLEST_SHARE) if kind == "rows" else (1, _SMALLEST_SHARE_OF_TARGETS)
         if seen.copied_share(digests[:, column]) >= least:
-            origin = (
-                "training rows that the score was given" if kind == "train_targets" else "rows that fitted the score"
-            )
+            origin = "the training rows" if kind == "train_targets" else "rows that fitted the score"
             raise ReusedRowsError(
                 f"the calibration rows include copies of {origin}. Such rows look less strange than new ones, so the "
                 "regions would cover too little: fit and calibrate on different rows"

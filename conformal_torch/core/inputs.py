@@ -42,9 +42,7 @@ def _from_numpy(values: Array, name: str) -> Tensor:
             array = np.array(array.tolist())
     except (TypeError, ValueError, RuntimeError) as error:
         if "inhomogeneous" in str(error):
-            raise ValueError(
-                f"the rows of {name} differ in length, but each must have the same number of entries"
-            ) from None
+            raise ValueError(f"{name} has rows that differ in length, but each must have as many entries") from None
         raise ValueError(f"{name} is not an array of numbers: {error}") from error
     if np.ma.is_masked(values):
         raise ValueError(f"{name} has masked entries: fill them in, or leave their rows out")
@@ -81,7 +79,8 @@ def refuse_rounded(dtype: torch.dtype) -> None:
     if dtype in (torch.bfloat16, torch.float16):
         raise ValueError(
             f"the targets were rounded to {dtype}, and bfloat16 turns 1001.7 into 1000, so the regions would miss the "
-            "true values. Keep targets in float32, as precision='bf16-mixed' does; if they are exact, pass target.float()"
+            "true values. Keep targets in float32, as precision='bf16-mixed' does. If they are exact, pass "
+            "target.float()"
         )
 
 

@@ -3,10 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import fields
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, Generic, Self, TypeVar, cast
 
@@ -18,33 +15,21 @@ from conformal_torch.core.errors import StaleCalibrationError, warn
 from conformal_torch.core.fitted_rows import refuse_fitted_rows, row_digests
 from conformal_torch.core.groups import Group, rows_by_group
 from conformal_torch.core.inputs import Array, as_device, as_tensor, count_rows, refuse_rounded, refuse_rows
-from conformal_torch.core.level import DEFAULT_ALPHA, exact_alpha, rows_needed, too_few_rows
+from conformal_torch.core.level import exact_alpha, rows_needed, too_few_rows
 from conformal_torch.core.matching import Matcher, MatchesInputs, Method
-from conformal_torch.core.names import Names, checked_names
 from conformal_torch.core.p_values import rank_among
 from conformal_torch.core.promise import Outcomes, Promise, SideShare
 from conformal_torch.core.region import PValues, Region
+from conformal_torch.core.remembered import RemembersUsage
 from conformal_torch.core.score import Score
 from conformal_torch.core.settings import Configured
 from conformal_torch.core.state import State, Storable
-from conformal_torch.core.usage import Usage
+from conformal_torch.core.trust import outputs_are_trusted
 
 RegionT = TypeVar("RegionT", bound=Region, covariant=True)
-_NAMES_OF_A_FIT = ("target_names", "target_columns", "feature_columns", "output_shape")
-_trusting = ContextVar("trusting", default=False)
 
 
-@contextmanager
-def trusting_outputs() -> Iterator[None]:
-    """Spares `predict` the callback's check of its module, for outputs that are known to be made rightly."""
-    token = _trusting.set(True)
-    try:
-        yield
-    finally:
-        _trusting.reset(token)
-
-
-class Predictor(MatchesInputs, Configured, Storable, ABC, Generic[RegionT]):
+class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generic[RegionT]):
     """A calibration rule. It holds the calibration scores of each group, and gives regions at any level.
 
     A rule of your own has a name, as in `class MyRule(ct.Predictor, kind="my_rule")`, and defines
@@ -210,46 +195,6 @@ class Predictor(MatchesInputs, Configured, Storable, ABC, Generic[RegionT]):
         """The method in a few words."""
         return type(self).__name__
 
-    @property
-    def alpha(self) -> float:
-        """The level of calls that name none. It is saved with the calibration, and is 0.1 until it is set."""
-        return self.metadata.get("alpha", DEFAULT_ALPHA)
-
-    @alpha.setter
-    def alpha(self, alpha: float) -> None:
-        self.remember(Usage(alpha=float(exact_alpha(alpha))))
-
-    @property
-    def usage(self) -> Usage:
-        """What the command, the callback or a training remembered with the calibration."""
-        return Usage(**{each.name: self.metadata.get(each.name) for each in fields(Usage)})
-
-    def remember(self, usage: Usage) -> None:
-        """Stores those fields of `usage` that are set."""
-        self.metadata = self.metadata | {name: value for name, value in vars(usage).items() if value is not None}
-
-    @property
-    def output_names(self) -> list[str] | None:
-        """The names of the labels or the targets, by which named columns are matched. Set them if there are none."""
-        return self._known_names().outputs
-
-    @output_names.setter
-    def output_names(self, names: Sequence[str]) -> None:
-        if (own := self.score._known_names().outputs) not in (None, listed := checked_names(names, "output_names")):
-            raise ValueError(f"output_names must be those of the score, which are {own}")
-        self.remember(Usage(target_names=listed))
-
-    @property
-    def feature_names(self) -> list[str] | None:
-        """The names of the features, by which named columns are matched. Set them if there are none."""
-        return self._known_names().features
-
-    @feature_names.setter
-    def feature_names(self, names: Sequence[str]) -> None:
-        if (own := self.score._known_names().features) not in (None, listed := checked_names(names, "feature_names")):
-            raise ValueError(f"feature_names must be those of the score, which are {own}")
-        self.remember(Usage(feature_columns=listed))
-
     def to(self, device: torch.device | str) -> Self:
         """Keeps what the score learned on `device`, and returns self. Results are always on the input's device."""
         self.score.to(as_device(device))
@@ -364,37 +309,16 @@ class Predictor(MatchesInputs, Configured, Storable, ABC, Generic[RegionT]):
                 self._known_thresholds[group, level] = self._threshold_of(calibration[group], level)
         return [self._known_thresholds.get((group, level), everything) for group in groups]
 
-    def _known_names(self) -> Names:
-        stored, of_score = self.metadata, self.score._known_names()
-        shape = stored.get("output_shape")
-        return Names(
-            of_score.outputs or stored.get("target_names"),
-            stored.get("target_columns") or of_score.targets,
-            stored.get("feature_columns") or of_score.features,
-            of_score.shape or (shape and tuple(shape)),
-        )
-
-    def _remember_names(self, names: Names) -> None:
-        outputs = None if self.score.label_names else names.outputs
-        features = None if self.score.needs_features is False else names.features
-        shape = None if names.shape is None else list(names.shape)
-        self.remember(
-            Usage(target_names=outputs, target_columns=names.targets, feature_columns=features, output_shape=shape)
-        )
-
     def _call(self, method: Method, arguments: dict[str, Any]) -> Any:
         calibrating = method.__name__ == "calibrate"
         if calibrating and self._calibration is not None and self._calibrated_fits != self._fits():
-            self.metadata = {key: value for key, value in self.metadata.items() if key not in _NAMES_OF_A_FIT}
-        matcher = Matcher(self._known_names(), calibrating or self._calibration is None, self.score)
-        matcher.several_models = self.needs_several_models
-        if isinstance(region := arguments.get("region"), Region) and region._matcher is not None:
-            matcher.row_index = region._matcher.row_index
-        known = matcher.names
-        matcher.match(arguments, len(region) if isinstance(region, Region) else None)
+            self._forget_names()
+        known, matcher = self._known_names(), self._match(arguments, learns=calibrating or self._calibration is None)
         if calibrating:
             self._refuse_unfit_rows(arguments.get("preds"), arguments.get("target"))
-        elif self._check_outputs is not None and method.__name__ in ("predict", "p_value") and not _trusting.get():
+        elif (
+            self._check_outputs is not None and method.__name__ in ("predict", "p_value") and not outputs_are_trusted()
+        ):
             self._check_outputs(arguments.get("preds"))
         result = method(self, **arguments)
         if isinstance(result, Region):
@@ -402,6 +326,14 @@ class Predictor(MatchesInputs, Configured, Storable, ABC, Generic[RegionT]):
         elif calibrating or matcher.names != known:
             self._remember_names(matcher.names)
         return result
+
+    def _match(self, arguments: dict[str, Any], *, learns: bool = False) -> Matcher:
+        """Replaces the arrays among `arguments` by plain ones, in the calibration's order."""
+        matcher, rows = Matcher(self._known_names(), learns, self.score, self.needs_several_models), None
+        if isinstance(region := arguments.get("region"), Region):
+            matcher.row_index, rows = region._matcher and region._matcher.row_index, len(region)
+        matcher.match(arguments, rows)
+        return matcher
 
     def _refuse_unfit_rows(self, preds: Array, target: Array) -> None:
         """Raises for calibration rows that cannot give the guarantee."""

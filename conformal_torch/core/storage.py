@@ -18,7 +18,7 @@ from conformal_torch.core.state import Encoded, Storable, decode, encode
 
 FORMAT = "conformal_torch"
 FORMAT_VERSION = 2
-"""Version 2 keeps the tree in a tensor. It is written only where the tree would not fit into version 1's header."""
+"""Version 2 adds entries that version 1 reads as absent, and may keep a long tree in a tensor."""
 
 _LONGEST_TREE_IN_HEADER = 40_000_000  # A header holds 100 MB, and escaping can double the tree.
 _TREE = "/tree"
@@ -40,10 +40,11 @@ def save(predictor: Storable, path: str | os.PathLike[str], *, store_rows: bool 
     if not force:
         refuse_to_replace(path, is_calibration_file, "a calibration file")
     tree, tensors = json.dumps(encoded.tree), encoded.tensors
-    header = {"format": FORMAT, "format_version": "1", "predictor": tree, "sha256": _checksum(tree, tensors)}
+    header = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "sha256": _checksum(tree, tensors)}
     if len(tree) > _LONGEST_TREE_IN_HEADER:
-        header |= {"format_version": "2", "predictor": ""}
         tensors = tensors | {_TREE: torch.frombuffer(bytearray(tree.encode()), dtype=torch.uint8)}
+    else:
+        header["predictor"] = tree
     with replacing(path) as temporary:
         temporary.write_bytes(safetensors.torch.save(tensors, metadata=header))
 

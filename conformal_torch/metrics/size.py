@@ -40,6 +40,7 @@ class SetSize(_SizeMetric):
     `mean` and `median` are over all rows. `empty` is the share of empty sets, and `cut_short` the share whose count
     was too long to finish and is an estimate. Name one as `statistic` to get a scalar, which `self.log` needs.
 
+    >>> import torch
     >>> import conformal_torch as ct
     >>> sets = ct.InteractionScore(mu=torch.zeros(2, 2)).region([[3.0, -3.0], [0.0, 0.0]], threshold=1.5)
     >>> {name: float(value) for name, value in SetSize()(sets).items()}
@@ -61,6 +62,7 @@ class LogVolume(_SizeMetric):
 
     `statistic` is `"mean"` (over the regions that are not empty), `"median"` (over all) or `"empty"` (their share).
 
+    >>> import torch
     >>> import conformal_torch as ct
     >>> sets = ct.InteractionScore(mu=torch.zeros(2, 2)).region([[0.0, 0.0]], threshold=1.5)
     >>> round(float(LogVolume()(sets).exp()))

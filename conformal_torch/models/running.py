@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from conformal_torch.core.errors import StaleCalibrationError
 from conformal_torch.core.inputs import Array
-from conformal_torch.core.predictor import Predictor, trusting_outputs
+from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.region import Region
+from conformal_torch.core.trust import trusting_outputs
 from conformal_torch.weights import recent_fingerprint, staleness
 
 _RegionT = TypeVar("_RegionT", bound=Region)

@@ -21,7 +21,7 @@ def main():
         if not path.exists():
             predictor, rows = method.calibrated(method.rows(60, 2), groups=["a", 7] * 30), method.rows(8, 3)
             predictor.fingerprint, predictor.metadata = ["weights"], {"method": name}
-            predictor.save(path)
+            predictor.save(path, store_rows=True)
             tensors = vars(rows) | method.results(predictor, rows, groups=GROUPS)
             save_file(
                 {key: each.contiguous().clone() for key, each in tensors.items()},
