@@ -56,8 +56,10 @@ class SeenRows(NamedTuple):
         _, place, counts = np.unique(both, return_inverse=True, return_counts=True)
         earlier = np.bincount(place[: len(self.digests)], minlength=len(counts))
         pairs, shared = int((counts == 2).sum()), int(((counts == 2) & (earlier == 1)).sum())
-        if len(counts) >= _FEWEST_EQUAL_ROWS and (counts == 2 * earlier).all():
-            return 1.0  # The very same rows, even if too few or too alike for the test below.
+        # The very same rows, even if too few or too alike for the test below. Balanced classes have equal counts too.
+        same = len(counts) >= _FEWEST_EQUAL_ROWS and (counts == 2 * earlier).all()
+        if same and (pairs == len(counts) or len(np.unique(counts)) >= _FEWEST_EQUAL_ROWS):
+            return 1.0
         if not shared:
             return 0.0
         total = self.rows + len(digests)
