@@ -18,10 +18,13 @@ if TYPE_CHECKING:
     from conformal_torch.core.storage import load as load
     from conformal_torch.evaluation.measuring import evaluate as evaluate
     from conformal_torch.evaluation.result import Evaluation as Evaluation
+    from conformal_torch.labelsets.hierarchy.scores import HierarchyScore as HierarchyScore
+    from conformal_torch.labelsets.hierarchy.scores import ParentScore as ParentScore
     from conformal_torch.labelsets.interaction import InteractionScore as InteractionScore
     from conformal_torch.labelsets.learned.score import LearnedInteractionScore as LearnedInteractionScore
     from conformal_torch.labelsets.members import Members as Members
     from conformal_torch.labelsets.sets import LabelSets as LabelSets
+    from conformal_torch.labelsets.single_label import SingleLabelScore as SingleLabelScore
     from conformal_torch.models.running import run_model as run_model
     from conformal_torch.regression.boxes import Boxes as Boxes
     from conformal_torch.regression.copula_comparison import UnguaranteedCopula as UnguaranteedCopula
@@ -42,7 +45,11 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `conformal-torch --help` need not wait for torch.
 _PLACES = [
-    *(part.factory for method in (methods.SCORES | methods.RULES).values() for part in method.parts()),
+    *(
+        part.factory
+        for method in (methods.SCORES | methods.WRAPPERS | methods.RULES).values()
+        for part in method.parts()
+    ),
     "core.columns:Column",
     "core.errors:ConformalWarning",
     "core.errors:StaleCalibrationError",

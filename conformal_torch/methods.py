@@ -1,5 +1,6 @@
 """The one registry of scores and rules. It imports no torch, so that `conformal-torch --help` is instant."""
 
+import argparse
 import ast
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -110,6 +111,19 @@ _DEFERRED = Flag("deferred_alpha", "the level of the sets of deferred rows (defa
 _RECALL = Flag("recall_alpha", "the share of true labels that may be called a no (default: --alpha)", float, "SHARE")
 _GROUPS = Flag("label_groups", "labels with a promise of their own: 'rare=zinc,lead;fire'", label_groups, "GROUPS")
 _ALPHAS = Flag("label_alphas", "their own levels: 'fire=0.01' (default: --alpha)", label_alphas, "LEVELS")
+
+
+def parents_file(path: str) -> dict[str, Any]:
+    """Reads a flag that names a file of labels and their parents."""
+    try:
+        return resolve_name("conformal_torch.io.parents:read_parents")(path)
+    except (ValueError, OSError) as error:
+        raise argparse.ArgumentTypeError(error) from error  # Of other errors, argparse shows no cause.
+
+
+_PARENTS = Flag("parents", "answer with the labels' parents, from a table of label and parent", parents_file, "FILE")
+_REQUIRED = Flag("require_parents", "rule out a label without its parent", parents_file, "FILE", setting="parents")
+_ADAPTIVE = Flag("adaptive", "cover easy and hard rows about equally often")
 _PHI = Flag("phi", "log (default) or a power of the error", word_or_number)
 _WEIGHT = Flag("weight", "the penalty for labels never seen together (default: 2)", float, needs_train=True)
 _DENSITY = Flag("density", "aim for the smallest mean volume")
@@ -126,7 +140,8 @@ def _ellipsoid(covariance: str, *flags: Flag) -> Method:
 
 SCORES = {
     "interaction": Method("labelsets.interaction:InteractionScore", "labels", (_PHI, _WEIGHT)),
-    "learned": Method("labelsets.learned.score:LearnedInteractionScore", "labels"),
+    "learned": Method("labelsets.learned.score:LearnedInteractionScore", "labels", (_ADAPTIVE,)),
+    "single-label": Method("labelsets.single_label:SingleLabelScore", "labels"),
     "ellipsoid": _ellipsoid("covariance:GlobalCovariance"),
     "local-ellipsoid": _ellipsoid("local_covariance:LocalCovariance", _NEIGHBORS, _LOCAL_WEIGHT),
     "learned-ellipsoid": _ellipsoid("learned_covariance:LearnedCovariance"),
@@ -135,6 +150,12 @@ SCORES = {
     "normalized-box": Method("regression.copula_score:CopulaScore", "regression", fixed={"normalized": True}),
 }
 """The names that `--score` takes. The first one of each task is its default."""
+
+WRAPPERS = {
+    _PARENTS.name: Method("labelsets.hierarchy.scores:ParentScore", "labels", (_PARENTS,)),
+    _REQUIRED.name: Method("labelsets.hierarchy.scores:HierarchyScore", "labels", (_REQUIRED,)),
+}
+"""Scores that go around the one that `--score` names, as their `base`. Each is chosen by the flag of its name."""
 
 RULES = {
     "sets": Method("rules.split_conformal:ConformalPredictor"),
@@ -157,6 +178,8 @@ def flag_takers() -> dict[Flag, list[str]]:
     for name, method in (SCORES | RULES).items():
         for flag in method.all_flags():
             takers.setdefault(flag, []).append(name)
+    for wrapper in WRAPPERS.values():
+        takers |= dict.fromkeys(wrapper.flags, names_for(str(wrapper.task), SCORES))
     return takers
 
 
@@ -177,19 +200,30 @@ def choose(given: Mapping[str, Any], task: str, kind: str) -> dict[str, Method]:
         if each.name in given and not set(takers) & set(chosen):
             needs = f"--{'score' if takers[0] in SCORES else 'rule'} {' or '.join(takers)}"
             raise ValueError(f"{each.option} does not apply to {list(chosen)[-1]}: it needs {needs}")
+    if len(wrappers := [WRAPPERS[name].flags[0].option for name in WRAPPERS if name in given]) > 1:
+        raise ValueError(f"give {' or '.join(wrappers)}, not both")
     return chosen
 
 
 def build(chosen: Mapping[str, Method], given: Mapping[str, Any], **known: Any) -> Any:
     """Makes the predictor of what `choose` gave. It is neither fitted nor calibrated."""
     rule, *scores = chosen.values()
-    return rule.make(given, **({"score": scores[0].make(given, **known)} if scores else known))
+    if not scores:
+        return rule.make(given, **known)
+    score = scores[0].make(given, **known)
+    for name in WRAPPERS.keys() & given.keys():
+        score = WRAPPERS[name].make(given, base=score)
+    return rule.make(given, score=score)
 
 
 def flags_of(predictor: Any) -> dict[str, Any]:
     """Gives the flags that would make `predictor` again. A method that is not registered has none."""
     given: dict[str, Any] = {}
-    for flag, methods, made in (("rule", RULES, predictor), ("score", SCORES, predictor.score)):
+    score = predictor.score
+    for wrapper in WRAPPERS.values():
+        if (of_wrapper := wrapper.flags_of(score)) is not None:
+            given, score = of_wrapper, score.base
+    for flag, methods, made in (("rule", RULES, predictor), ("score", SCORES, score)):
         for name, method in methods.items():
             if (found := method.flags_of(made)) is not None:
                 given |= {flag: name, **found}
@@ -204,6 +238,7 @@ def command_flags(predictor: Any) -> list[str]:
     given = flags_of(predictor)
     if "rule" in given and RULES[given["rule"]].optional_score:
         del defaults["score"]
+    given |= dict.fromkeys(WRAPPERS.keys() & given.keys(), "FILE")
     if predictor.group_sizes:
         given["group_column"] = predictor.usage.group_column or "group"
     for name, value in given.items():

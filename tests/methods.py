@@ -10,6 +10,7 @@ import torch
 import conformal_torch as ct
 
 LABELS = ["a", "b", "c", "d", "e"]
+PARENTS = {"d": "c", "e": "c"}
 FOLDS = 3
 
 
@@ -38,6 +39,20 @@ def label_rows(n, seed):
     return Rows(torch.tensor(logits).float(), torch.tensor(target), torch.zeros(n, 1))
 
 
+def class_rows(n, seed):
+    """Rows with exactly one label."""
+    rows = label_rows(n, seed)
+    classes = (rows.preds + torch.tensor(np.random.default_rng(seed).gumbel(size=rows.preds.shape))).argmax(dim=1)
+    return Rows(rows.preds, classes[:, None] == torch.arange(len(LABELS)), rows.features)
+
+
+def tree_rows(n, seed):
+    """Rows in which the labels d and e always come with their parent c."""
+    rows = label_rows(n, seed)
+    rows.target[:, 2] = rows.target[:, 2:].any(dim=1)
+    return rows
+
+
 def regression_rows(n, seed):
     """Three correlated targets, whose standard deviations are the features."""
     random = np.random.default_rng(seed)
@@ -56,6 +71,10 @@ class Method:
     @property
     def is_cross(self):
         return self.rule == "CrossConformalPredictor"
+
+    @property
+    def of_labels(self):
+        return self.rows in (label_rows, class_rows, tree_rows)
 
     @property
     def fitting_rows(self):
@@ -106,6 +125,10 @@ METHODS = {
     "interaction": Method(label_rows, lambda: ct.InteractionScore(label_names=LABELS)),
     "interaction_given_mu": Method(label_rows, lambda: ct.InteractionScore(2.0, 1.0, mu=0.1 * (1 - torch.eye(5)))),
     "learned_interaction": Method(label_rows, lambda: ct.LearnedInteractionScore(), trains_on_labels=True),
+    "adaptive": Method(label_rows, lambda: ct.LearnedInteractionScore(adaptive=True)),
+    "single_label": Method(class_rows, lambda: ct.SingleLabelScore(label_names=LABELS)),
+    "parents": Method(label_rows, lambda: ct.ParentScore(ct.InteractionScore(label_names=LABELS), PARENTS)),
+    "hierarchy": Method(tree_rows, lambda: ct.HierarchyScore(ct.InteractionScore(label_names=LABELS), PARENTS)),
     "ellipsoid": Method(regression_rows, lambda: ct.EllipsoidScore()),
     "local_ellipsoid": Method(regression_rows, lambda: ct.EllipsoidScore(ct.LocalCovariance(neighbors=12))),
     "tuned_local_density": Method(regression_rows, lambda: ct.EllipsoidScore(ct.LocalCovariance("auto"), density=True)),

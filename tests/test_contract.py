@@ -13,11 +13,10 @@ import torch
 
 import conformal_torch as ct
 from conformal_torch.core.state import Encoded, Storable, decode, encode
-from tests.methods import FOLDS, LABELS, METHODS, label_rows
+from tests.methods import FOLDS, METHODS
 
 # With so few rows a rule may decide nothing, which it says.
-pytestmark = pytest.mark.filterwarnings("error", "ignore:.* within reach$")
-ALL_LABEL_SETS = torch.tensor(list(itertools.product([False, True], repeat=len(LABELS))))
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.* within reach$", "ignore:AutoScore needs")
 
 
 def over(wanted=lambda method: True):
@@ -80,9 +79,11 @@ def test_too_few_rows_give_the_whole_space(method):
     with pytest.warns(ct.ConformalWarning, match=r"needs at least \d+ calibration rows"):
         results = method.results(predictor, replace(rows, preds=1e4 * rows.preds))
     assert results["contains"].all() and results["threshold"].isposinf().all()
-    if method.rows is label_rows:
+    if method.of_labels:
         assert not results["lower"].any() and results["upper"].all()
-        assert results["log_size"].tolist() == pytest.approx([len(LABELS) * math.log(2)] * 4)
+        width = results["upper"].shape[1]
+        everything = width if isinstance(predictor.score, ct.SingleLabelScore) else 2**width
+        assert results["log_size"].tolist() == pytest.approx([math.log(everything)] * 4)
     else:
         assert (
             torch.cat([-results["lower"], results["upper"]]).isposinf().all() and results["log_size"].isposinf().all()
@@ -130,29 +131,30 @@ def test_a_target_that_scores_exactly_the_threshold_is_inside(method):
     rows = method.rows(200, 3)
     scores = method.score.score(rows.preds, rows.target, features=rows.features)
     region = method.score.region(rows.preds, scores, features=rows.features)
-    lower, upper = region.bounds()
-    assert region.contains(rows.target).all() and ((lower <= rows.target) & (rows.target <= upper)).all()
+    (lower, upper), target = region.bounds(), method.score.answer_target(rows.target, rows.preds.shape[1])
+    assert region.contains(rows.target).all() and ((lower <= target) & (target <= upper)).all()
     just_below = scores.nextafter(torch.tensor(-math.inf).double())
     assert not method.score.region(rows.preds, just_below, features=rows.features).contains(rows.target).any()
 
 
-@over(lambda method: method.rows is label_rows)
+@over(lambda method: method.of_labels)
 def test_label_regions_agree_with_trying_every_label_set(method):
     rows = method.rows(59, 2)  # The calibration rows, so that some score equals the threshold.
     region = method.predict(method.calibrated(rows), rows, alpha=0.3)
-    inside = torch.stack([region.contains(labels.expand(len(rows), -1)) for labels in ALL_LABEL_SETS], dim=1)
+    label_sets = torch.tensor(list(itertools.product([False, True], repeat=region.bounds()[0].shape[1])))
+    inside = torch.stack([region.contains(labels.expand(len(rows), -1)) for labels in label_sets], dim=1)
     (lower, upper), size, log_counts = region.bounds(), region.size(), inside.sum(dim=1).double().log()
-    assert (((lower[:, None] <= ALL_LABEL_SETS) & (upper[:, None] >= ALL_LABEL_SETS)).all(dim=2) >= inside).all()
+    assert (((lower[:, None] <= label_sets) & (upper[:, None] >= label_sets)).all(dim=2) >= inside).all()
     torch.testing.assert_close(size.log_size[size.exact], log_counts[size.exact])
     assert (size.log_size >= log_counts - 1e-9).all() and (method.is_cross or size.exact.all())
     if isinstance(region, ct.LabelSets):
         members = region.members()
         assert [sorted(members[row].tolist()) for row in range(len(rows))] == [
-            ALL_LABEL_SETS[row].tolist() for row in inside
+            label_sets[row].tolist() for row in inside
         ]
 
 
-@over(lambda method: method.rows is not label_rows)
+@over(lambda method: not method.of_labels)
 def test_regression_regions_agree_with_throwing_darts(method):
     predictor, rows = example(method)
     darts = torch.rand(3000, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
@@ -179,7 +181,7 @@ def test_non_empty_regions_hold_something_and_lose_nothing(method):
     assert_identical(
         predictor.covered(scores, alpha=0.95, lowest=predictor.lowest_thresholds(rows.preds, rows.features)), held
     )
-    if method.rows is label_rows:
+    if method.of_labels:
         assert filled.log_size().min() >= 0
     else:
         assert filled.contains(filled.center).all()

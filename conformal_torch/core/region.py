@@ -78,6 +78,10 @@ class Region(MatchesInputs, ABC):
         """bool `[B]`: whether nothing is missing from each row's target."""
         return ~as_tensor(target, "target").isnan()[..., None].flatten(1).any(dim=1)
 
+    def answer_target(self, target: Array, n_outputs: int) -> Array:
+        """Gives `target` in the form that the region answers in, as its score's method of this name does."""
+        return target
+
     def size(self) -> Size:
         """`log_size`, with whether it is exact and its standard error."""
         return Size.exactly(self.log_size())

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,13 @@ class Request:
     alpha: float
     non_empty: bool
     options: AnswerOptions
+    """Given with the names of the model's outputs, which become those that the score answers with."""
+    n_outputs: int = 0
+
+    def __post_init__(self) -> None:
+        names = self.options.names
+        object.__setattr__(self, "n_outputs", self.n_outputs or len(names))
+        object.__setattr__(self, "options", replace(self.options, names=self.predictor.score.answer_names(names)))
 
     def groups(self, rows: Rows) -> Any:
         """Gives the groups that the predictor needs. Those that it was not calibrated with only label the rows."""
@@ -52,7 +59,7 @@ class Request:
 
     def field_types(self, features: Tensor | None) -> dict[str, Any]:
         """Gives the type of each field of a record, by answering no rows. `features` has no rows either."""
-        width, nothing = len(self.options.names), strings([])
+        width, nothing = self.n_outputs, strings([])
         preds = torch.empty((0, width) if width else 0, dtype=torch.float64)
         rows = Rows(keys=torch.arange(0), ids=nothing, groups=nothing, preds=preds, features=features)
         return {field: column.type for field, column in self.columns(rows, self.region(rows)).items()}

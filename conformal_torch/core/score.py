@@ -105,6 +105,14 @@ class Score(MatchesInputs, Configured, Storable, ABC):
         """float64 `[B]`: the score of each row's best output, so a threshold at which its region is not empty."""
         return self.score(preds, preds, features=features)
 
+    def answer_names(self, names: list[str]) -> list[str]:
+        """Gives the names that regions answer with, from those of the model's outputs. They are usually the same."""
+        return names
+
+    def answer_target(self, target: Array, n_outputs: int) -> Array:
+        """Gives `target` in the form that regions answer in, such as class numbers as 0/1 labels. That form stays."""
+        return target
+
     def followed(self, preds: Array, target: Array) -> Self:
         """Gives a copy that has also seen these rows, in their order. This score stays as it is."""
         return self

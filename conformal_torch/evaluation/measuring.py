@@ -21,7 +21,7 @@ from conformal_torch.core.rows import Rows, strings
 from conformal_torch.evaluation.result import Evaluation, Example
 from conformal_torch.evaluation.tally import Tally, drawn_examples
 from conformal_torch.evaluation.verdict import warnings_of
-from conformal_torch.labelsets.checks import checked_target
+from conformal_torch.labelsets.checks import dense_or_coo
 
 SETS_IN_AN_EXAMPLE = 5
 _OTHER_LEVELS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
@@ -57,7 +57,7 @@ def evaluate(
     if not preds.ndim or not len(preds):
         raise ValueError(f"preds has shape {tuple(preds.shape)}, but there must be at least one row to evaluate")
     if predictor.score.task == "labels":
-        target = checked_target(target, len(preds), preds.shape[-1])
+        target = dense_or_coo(target, "target").to_dense()
     rows = Rows(
         keys=torch.arange(len(preds)),
         ids=strings(map(str, range(len(preds)))),
@@ -66,7 +66,8 @@ def evaluate(
         features=None if features is None else as_tensor(features, "features"),
         groups=None if groups is None else strings(group_names(groups, len(preds))),
     )
-    names = predictor.output_names or list(map(str, range(rows.target.shape[1:].numel())))
+    width = preds.shape[-1] if predictor.score.task == "labels" else rows.target.shape[1:].numel()
+    names = predictor.output_names or list(map(str, range(width)))
     level = predictor.alpha if alpha is None else float(exact_alpha(alpha))
     request = Request(predictor, level, non_empty, AnswerOptions(names, SETS_IN_AN_EXAMPLE))
     return conclude(measure(request, rows, with_examples=True), request)
@@ -77,6 +78,10 @@ def measure(request: Request, rows: Rows, *, with_examples: bool) -> Tally:
     tally, predictor, groups = Tally(), request.predictor, request.groups(rows)
     if not len(rows):
         return tally
+    if table := predictor.usage.table:
+        tally.repeats = reuse.repeats(rows, table["sample"])
+    target = predictor.score.answer_target(rows.target, request.n_outputs)
+    rows = replace(rows, target=as_tensor(target, "target").to(rows.target.device))
     region = request.region(rows)
     outcomes = region.promise.outcomes(region, rows.target)
     scores = predictor.scores(rows.preds, rows.target, features=rows.features)
@@ -93,8 +98,6 @@ def measure(request: Request, rows: Rows, *, with_examples: bool) -> Tally:
                 tally.count("level", str(level), predictor.outcomes(scores, alpha=level, groups=groups))
             else:
                 tally.count("level", str(level), outcomes._replace(value=(p_values > level).double()))
-    if table := predictor.usage.table:
-        tally.repeats = reuse.repeats(rows, table["sample"])
     if with_examples:
         counted, covered = outcomes.weight > 0, outcomes.value == 1
         tally.examples, tally.misses = _drawn(rows, counted & covered), _drawn(rows, counted & ~covered)

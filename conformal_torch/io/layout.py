@@ -26,6 +26,7 @@ class NumberReader(Protocol):
     def outputs_and_features(self, inputs: Tensor, places: Sequence[str]) -> tuple[Tensor, Tensor]:
         """Runs the model on float64 `[B, d]`, with NaN for a gap. `places` name the rows in an error."""
 
+
 # `Predictor.metadata` is open to callers, so these fields of `Usage` may hold anything.
 _TEXTS = ("id_column", "group_column", "label_separator", "outputs", "upper_outputs")
 _LISTS = ("target_names", "target_columns", "feature_columns")

@@ -68,6 +68,9 @@ class Decisions(Region):
         """The score's beliefs, from which the decisions were made."""
         return self._found
 
+    def answer_target(self, target: Array, n_outputs: int) -> Array:
+        return self.sets.answer_target(target, n_outputs)
+
     def contains(self, target: Array) -> Tensor:
         return self.sets.contains(target)
 

@@ -16,7 +16,7 @@ from conformal_torch.labelsets.checks import Labels, checked_labels
 
 def true_labels(owner: Score | Region, target: Array, like: Tensor) -> Labels:
     """Reads a 0/1 `target`, dense or sparse, for a score or a region. `on` has the shape and device of `like`."""
-    labels = checked_labels(target, *like.shape, drop_missing=owner.drop_missing)
+    labels = checked_labels(owner.answer_target(target, like.shape[1]), *like.shape, drop_missing=owner.drop_missing)
     return labels._replace(on=labels.on.to(like.device))
 
 
@@ -30,6 +30,8 @@ class LabelBoxes(Region):
 
     A row's box is empty if some label is certain and yet not possible: neither of its two values was plausible.
     """
+
+    _score: Score | None = None
 
     def __init__(
         self,
@@ -55,7 +57,13 @@ class LabelBoxes(Region):
         cls, score: Score, certain: Tensor, possible: Tensor, threshold: Tensor, probabilities: Tensor | None = None
     ) -> Self:
         """Makes boxes that name their labels, and read targets, as `score` does."""
-        return cls(certain, possible, threshold, score.label_names, score.drop_missing, probabilities)
+        names = score.answer_names(score.label_names or []) or None
+        boxes = cls(certain, possible, threshold, names, score.drop_missing, probabilities)
+        boxes._score = score
+        return boxes
+
+    def answer_target(self, target: Array, n_outputs: int) -> Array:
+        return target if self._score is None else self._score.answer_target(target, n_outputs)
 
     @property
     def undecided(self) -> Tensor:

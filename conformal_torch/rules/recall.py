@@ -193,7 +193,7 @@ class RecallPredictor(SeveralThresholds[RecallLists], kind="recall_predictor"):
         return -probabilities, probabilities
 
     def _group_columns(self) -> list[Tensor]:
-        return self._groups.columns(self.score.label_names)
+        return self._groups.columns(self.score.answer_names(self.score.label_names or []) or None)
 
     def _true_costs(self, scores: Tensor) -> Tensor:
         return scores[:, 0::2] if self._groups else scores
