@@ -34,9 +34,12 @@ if TYPE_CHECKING:
     from conformal_torch.regression.learned_covariance import LearnedCovariance as LearnedCovariance
     from conformal_torch.regression.local_covariance import LocalCovariance as LocalCovariance
     from conformal_torch.regression.predicted_covariance import PredictedCovariance as PredictedCovariance
+    from conformal_torch.regression.running_covariance import RunningCovariance as RunningCovariance
     from conformal_torch.rules.binary_relevance import BinaryRelevancePredictor as BinaryRelevancePredictor
     from conformal_torch.rules.cross_conformal import CrossConformalPredictor as CrossConformalPredictor
     from conformal_torch.rules.decisions import Decisions as Decisions
+    from conformal_torch.rules.drift import DriftMonitor as DriftMonitor
+    from conformal_torch.rules.online import OnlinePredictor as OnlinePredictor
     from conformal_torch.rules.precision import LabelDecisions as LabelDecisions
     from conformal_torch.rules.precision import PrecisionPredictor as PrecisionPredictor
     from conformal_torch.rules.recall import RecallPredictor as RecallPredictor
@@ -71,6 +74,7 @@ _PLACES = [
     "rules.cross_conformal:CrossConformalPredictor",
     "rules.decisions:Decisions",
     "rules.precision:LabelDecisions",
+    "rules.drift:DriftMonitor",
 ]
 _PLACE_OF = {str(place).partition(":")[2]: place for place in _PLACES}
 _SUBMODULES = ("callback", "metrics", "plots", "weights")

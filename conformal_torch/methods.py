@@ -129,6 +129,7 @@ _WEIGHT = Flag("weight", "the penalty for labels never seen together (default: 2
 _DENSITY = Flag("density", "aim for the smallest mean volume")
 _NEIGHBORS = Flag("neighbors", "a count, a share or auto", word_or_number, "K")
 _LOCAL_WEIGHT = Flag("local_weight", "the neighbours' share of the covariance", float, "SHARE")
+_HALF_LIFE = Flag("half_life", "after this many labels an error counts half (default: 250)", float, "ROWS")
 _FORMS = "what --features holds: covariance, scale_tril, std, variance, log_variance (default: the first)"
 _FORM = Flag("covariance_form", _FORMS, str, "FORM", setting="form")
 
@@ -146,6 +147,7 @@ SCORES = {
     "local-ellipsoid": _ellipsoid("local_covariance:LocalCovariance", _NEIGHBORS, _LOCAL_WEIGHT),
     "learned-ellipsoid": _ellipsoid("learned_covariance:LearnedCovariance"),
     "predicted-ellipsoid": _ellipsoid("predicted_covariance:PredictedCovariance", _FORM),
+    "running-ellipsoid": _ellipsoid("running_covariance:RunningCovariance", _HALF_LIFE),
     "box": Method("regression.copula_score:CopulaScore", "regression", fixed={"normalized": False}),
     "normalized-box": Method("regression.copula_score:CopulaScore", "regression", fixed={"normalized": True}),
 }
@@ -162,6 +164,8 @@ RULES = {
     "recall": Method("rules.recall:RecallPredictor", "labels", (_GROUPS, _ALPHAS), optional_score=True),
     "selective": Method("rules.selective:SelectivePredictor", "labels", (_CONFIDENCE, _DEFERRED)),
     "precision": Method("rules.precision:PrecisionPredictor", "labels", (_CONFIDENCE, _RECALL)),
+    "online": Method("rules.online:OnlinePredictor"),
+    "recall": Method("rules.recall:RecallPredictor", "labels"),
     "binary-relevance": Method("rules.binary_relevance:BinaryRelevancePredictor", "labels"),
 }
 """The names that `--rule` takes. The first one is the default."""
