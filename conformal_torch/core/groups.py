@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Set, Sized
 from numbers import Integral
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,7 +47,7 @@ def group_names(groups: Array, rows: int) -> list[str]:
 def rows_by_group(groups: Array | None, rows: int) -> dict[Group, Tensor]:
     """The row numbers in each group, as int64 tensors on the CPU."""
     if groups is None:
-        return {None: torch.arange(rows)}
+        return {None: torch.from_numpy(np.arange(rows))}
     members: dict[Group, list[int]] = defaultdict(list)
     for row, name in enumerate(group_names(groups, rows)):
         members[name].append(row)

@@ -15,10 +15,12 @@ _WITHOUT_ARITHMETIC = (torch.uint16, torch.uint32, torch.uint64, torch.float8_e4
 
 def as_tensor(values: Array, name: str) -> Tensor:
     """A real tensor with no graph. It may share memory with `values`: clone it before keeping it."""
-    tensor = values.detach() if isinstance(values, Tensor) else _from_numpy(values, name)
+    tensor = values if isinstance(values, Tensor) else _from_numpy(values, name)
+    if tensor.requires_grad:
+        tensor = tensor.detach()
     if tensor.is_complex():
         raise ValueError(f"{name} must hold real numbers, but has dtype {tensor.dtype}")
-    if tensor.device.type == "mps":  # Scores are float64, which MPS lacks.
+    if tensor.is_mps:  # Scores are float64, which MPS lacks.
         tensor = tensor.cpu()
     return tensor.double() if tensor.dtype in _WITHOUT_ARITHMETIC else tensor
 
@@ -86,12 +88,13 @@ def refuse_rounded(dtype: torch.dtype) -> None:
 
 def row_thresholds(threshold: float | Array, rows: int, device: torch.device) -> Tensor:
     """One float64 threshold per row, from one number or from `[B]` numbers."""
-    thresholds = as_tensor(threshold, "threshold").to(device, torch.float64, copy=True)
-    if thresholds.shape not in ((), (rows,)):
-        raise ValueError(f"threshold has shape {tuple(thresholds.shape)}, but must be one number or {rows}, one a row")
-    if not thresholds.is_meta and thresholds.isnan().any():
+    given = as_tensor(threshold, "threshold")
+    if given.shape not in ((), (rows,)):
+        raise ValueError(f"threshold has shape {tuple(given.shape)}, but must be one number or {rows}, one a row")
+    thresholds = given.to(device, torch.float64, copy=True)
+    if not thresholds.is_meta and not thresholds.equal(thresholds):  # NaN alone differs from itself.
         raise ValueError("threshold is NaN")
-    return thresholds.expand(rows)
+    return thresholds if thresholds.ndim else thresholds.expand(rows)
 
 
 def count_rows(values: Array, name: str = "preds") -> int:
@@ -99,4 +102,4 @@ def count_rows(values: Array, name: str = "preds") -> int:
     tensor = as_tensor(values, name)
     if tensor.ndim == 0:
         raise ValueError(f"{name} is a single number, but must have one entry a row")
-    return len(tensor)
+    return tensor.shape[0]

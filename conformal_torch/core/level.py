@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from functools import lru_cache
 
 from torch import Tensor
 
@@ -13,12 +14,18 @@ def exact_alpha(alpha: float) -> Fraction:
     """α as the decimal that the caller wrote: in floats, ⌈(n+1)(1−α)⌉ is sometimes off by one."""
     try:
         # NumPy prints the shortest decimal for the tensor's own precision, so a float32 0.1 is one tenth.
-        exact = Fraction(str(alpha.detach().cpu().numpy().squeeze() if isinstance(alpha, Tensor) else alpha))
+        exact = _level_of(str(alpha.detach().cpu().numpy().squeeze() if isinstance(alpha, Tensor) else alpha))
     except (TypeError, ValueError, ZeroDivisionError):
         exact = None
-    if exact is None or not 0 < exact < 1:
+    if exact is None:
         raise ValueError(f"alpha must be a number strictly between 0 and 1 (0.1 asks for 90% coverage), got {alpha!r}")
     return exact
+
+
+@lru_cache
+def _level_of(text: str) -> Fraction | None:
+    exact = Fraction(text)
+    return exact if 0 < exact < 1 else None
 
 
 def conformal_rank(n: int, alpha: Fraction) -> int:
@@ -28,7 +35,7 @@ def conformal_rank(n: int, alpha: Fraction) -> int:
 
 def rows_needed(alpha: Fraction) -> int:
     """The fewest calibration rows whose rank is one of them."""
-    return math.ceil(1 / alpha) - 1
+    return (alpha.denominator - 1) // alpha.numerator  # ⌈1/α⌉ − 1
 
 
 def too_few_rows(sizes: dict[str | None, int], needed: int, alpha: Fraction) -> str:

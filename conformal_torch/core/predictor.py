@@ -27,6 +27,7 @@ from conformal_torch.core.state import State, Storable
 from conformal_torch.core.trust import outputs_are_trusted
 
 RegionT = TypeVar("RegionT", bound=Region, covariant=True)
+_EVERYTHING = torch.tensor(math.inf, dtype=torch.float64, device="cpu")
 
 
 class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generic[RegionT]):
@@ -257,7 +258,7 @@ class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generi
 
     def _ranking(self, groups: Array | None, rows: int) -> PValues | None:
         calibration = self._calibrated()
-        if next(iter(calibration.values()), torch.empty(0)).ndim != 1:
+        if calibration and next(iter(calibration.values())).ndim != 1:
             return None
         return rank_among(calibration, self._rows_by_group(groups, rows))
 
@@ -289,6 +290,8 @@ class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generi
         """float64 `[rows, ...]` on the CPU: each row gets its group's threshold."""
         members = self._rows_by_group(groups, rows)
         found = self._group_thresholds(self._calibrated(), list(members), alpha)
+        if len(found) == 1:  # NumPy takes a tenth of torch's time, which counts when a service asks for one row.
+            return torch.from_numpy(found[0].numpy()[None].astype(float).repeat(rows, axis=0))
         thresholds = torch.empty(rows, *torch.broadcast_shapes(*(each.shape for each in found)), dtype=torch.float64)
         for index, threshold in zip(members.values(), found, strict=True):
             thresholds[index] = threshold
@@ -303,11 +306,13 @@ class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generi
         too_small = {group: size for group, size in sizes.items() if size < needed}
         if too_small:
             warn(too_few_rows(too_small, needed, level))
-        everything = torch.tensor(math.inf, dtype=torch.float64)
+        found = []
         for group in groups:
-            if group not in too_small and (group, level) not in self._known_thresholds:
-                self._known_thresholds[group, level] = self._threshold_of(calibration[group], level)
-        return [self._known_thresholds.get((group, level), everything) for group in groups]
+            threshold = _EVERYTHING if group in too_small else self._known_thresholds.get((group, level))
+            if threshold is None:
+                threshold = self._known_thresholds[group, level] = self._threshold_of(calibration[group], level)
+            found.append(threshold)
+        return found
 
     def _call(self, method: Method, arguments: dict[str, Any]) -> Any:
         calibrating = method.__name__ == "calibrate"
