@@ -165,7 +165,6 @@ RULES = {
     "selective": Method("rules.selective:SelectivePredictor", "labels", (_CONFIDENCE, _DEFERRED)),
     "precision": Method("rules.precision:PrecisionPredictor", "labels", (_CONFIDENCE, _RECALL)),
     "online": Method("rules.online:OnlinePredictor"),
-    "recall": Method("rules.recall:RecallPredictor", "labels"),
     "binary-relevance": Method("rules.binary_relevance:BinaryRelevancePredictor", "labels"),
 }
 """The names that `--rule` takes. The first one is the default."""

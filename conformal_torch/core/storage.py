@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import TypeVar
 
@@ -92,13 +93,25 @@ def load_as(cls: type[StorableT], path: str | os.PathLike[str], name: str) -> St
         raise ValueError(f"{path} is damaged: its contents do not match their checksum")
     try:
         predictor = decode(Encoded(json.loads(tree), tensors), from_file=True)
+        if isinstance(predictor, Predictor):
+            _try_out(predictor)
     except KeyError as error:
         raise ValueError(f"cannot load {path}: it lacks the entry {error}") from error
     except (TypeError, ValueError) as error:  # A setting that this release does not know is a TypeError.
         raise ValueError(f"cannot load {path}: {error}") from error
+    except (AttributeError, ArithmeticError, IndexError, RuntimeError) as error:
+        raise ValueError(f"cannot load {path}: an entry has the wrong type or shape ({error})") from error
     if not isinstance(predictor, cls):
         raise ValueError(f"cannot load {path}: it holds a {type(predictor).__name__}, not a {name}")
     return predictor
+
+
+def _try_out(predictor: Predictor) -> None:
+    """A checksum shows no damage, but another program may have written the file. Its faults must show now."""
+    if not isinstance(predictor.metadata, dict) or not isinstance(predictor.fingerprint, list | None):
+        raise ValueError("its metadata or its fingerprint has the wrong type")
+    with warnings.catch_warnings(action="ignore"):  # Too few rows are for the caller's own call to report.
+        repr(predictor), predictor.description, predictor.threshold()
 
 
 def _check_format(header: dict[str, str], path: str | os.PathLike[str]) -> None:

@@ -163,6 +163,17 @@ class CrossConformalPredictor(Predictor[CrossRegions], kind="cross_conformal_pre
         return {**super().state(), "later_scores": self._given_scores[1:], "n_folds": self._n_folds}
 
     @classmethod
+    def from_state(cls, state: State) -> Self:
+        predictor = super().from_state(state)
+        folds = torch.cat([scores[:, 1] for scores in predictor._calibrated().values()]).unique()
+        # Memory grows with the number of folds, so a file may not just claim one.
+        if not 2 <= predictor._n_folds <= predictor.n_calibration or not all(
+            0 <= fold < predictor._n_folds for fold in folds.tolist()
+        ):
+            raise ValueError("its rows' folds do not fit its number of folds")
+        return predictor
+
+    @classmethod
     def _uncalibrated(cls, state: State) -> Self:
         predictor = cls([state["score"], *state["later_scores"]])
         predictor._n_folds = state["n_folds"]
