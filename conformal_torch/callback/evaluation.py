@@ -44,6 +44,7 @@ def logged_values(result: Evaluation, predictor: Predictor) -> dict[str, float]:
         "empty": result.size.empty,
         "cut_short": result.size.estimated,
         "size_rows": float(result.sizes.rows.sum()) or math.nan,
+        **{share.name: share.value for share in result.side_shares},
     }
     measured = {key: float(value) for key, value in values.items() if not math.isnan(value)}
     return {key: max(-_LARGEST_LOGGED, min(value, _LARGEST_LOGGED)) for key, value in measured.items()}
@@ -73,6 +74,9 @@ def evaluate_levels(
             if tested is not predictor:  # A half with too few rows says nothing about the real calibration.
                 warnings.simplefilter("ignore", ConformalWarning)
             outcomes = tested.outcomes(rows.scores, alpha=alpha, groups=rows.groups, lowest=rows.lowest)
+            tally.update_side_shares(
+                tested.side_shares(rows.scores, alpha=alpha, groups=rows.groups, lowest=rows.lowest)
+            )
         tally.update(outcomes, rows.groups, p_values)
         if parts := ranks.gather(partial(_sizes, predictor, sample, alpha, settings)):
             sizes = _RegionSizes.join(parts).distinct()
