@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from conformal_torch import methods
 
 if TYPE_CHECKING:
+    from conformal_torch.auto.score import AutoScore as AutoScore
     from conformal_torch.core.columns import Column as Column
     from conformal_torch.core.errors import ConformalWarning as ConformalWarning
     from conformal_torch.core.errors import StaleCalibrationError as StaleCalibrationError
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from conformal_torch.labelsets.members import Members as Members
     from conformal_torch.labelsets.sets import LabelSets as LabelSets
     from conformal_torch.labelsets.single_label import SingleLabelScore as SingleLabelScore
+    from conformal_torch.models.pipeline import pipeline as pipeline
     from conformal_torch.models.running import run_model as run_model
     from conformal_torch.regression.boxes import Boxes as Boxes
     from conformal_torch.regression.copula_comparison import UnguaranteedCopula as UnguaranteedCopula
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from conformal_torch.regression.learned_covariance import LearnedCovariance as LearnedCovariance
     from conformal_torch.regression.local_covariance import LocalCovariance as LocalCovariance
     from conformal_torch.regression.predicted_covariance import PredictedCovariance as PredictedCovariance
+    from conformal_torch.regression.quantile_score import QuantileScore as QuantileScore
     from conformal_torch.regression.running_covariance import RunningCovariance as RunningCovariance
     from conformal_torch.rules.binary_relevance import BinaryRelevancePredictor as BinaryRelevancePredictor
     from conformal_torch.rules.cross_conformal import CrossConformalPredictor as CrossConformalPredictor
@@ -67,6 +70,7 @@ _PLACES = [
     "evaluation.result:Evaluation",
     "labelsets.members:Members",
     "labelsets.sets:LabelSets",
+    "models.pipeline:pipeline",
     "models.running:run_model",
     "regression.boxes:Boxes",
     "regression.copula_comparison:UnguaranteedCopula",

@@ -89,6 +89,12 @@ def word_or_number(text: str) -> str | float:
     return text if text.isalpha() else int(text) if text.isdecimal() else float(text)
 
 
+def numbers(text: str) -> float | list[float]:
+    """Reads one number, or several that are joined by commas."""
+    values = [float(each) for each in text.split(",")]
+    return values[0] if len(values) == 1 else values
+
+
 def label_groups(text: str) -> dict[str, Any]:
     """Reads `rare=zinc,lead;fire`, where a label alone is its own group, or a dict for names with these signs."""
     if text.lstrip().startswith("{"):
@@ -124,6 +130,11 @@ def parents_file(path: str) -> dict[str, Any]:
 _PARENTS = Flag("parents", "answer with the labels' parents, from a table of label and parent", parents_file, "FILE")
 _REQUIRED = Flag("require_parents", "rule out a label without its parent", parents_file, "FILE", setting="parents")
 _ADAPTIVE = Flag("adaptive", "cover easy and hard rows about equally often")
+_LIMITS = (
+    Flag("lower_limit", "the least that the targets can be: one number, or one for each as in 0,5", numbers, "LIMIT"),
+    Flag("upper_limit", "the most that the targets can be", numbers, "LIMIT"),
+)
+_OBJECTIVE = Flag("objective", "what to make small: mean_log_size (default) or mean_size", str, "AIM")
 _PHI = Flag("phi", "log (default) or a power of the error", word_or_number)
 _WEIGHT = Flag("weight", "the penalty for labels never seen together (default: 2)", float, needs_train=True)
 _DENSITY = Flag("density", "aim for the smallest mean volume")
@@ -136,7 +147,7 @@ _FORM = Flag("covariance_form", _FORMS, str, "FORM", setting="form")
 
 def _ellipsoid(covariance: str, *flags: Flag) -> Method:
     part = Method(f"regression.{covariance}", flags=flags)
-    return Method("regression.ellipsoid_score:EllipsoidScore", "regression", (_DENSITY,), {"covariance": part})
+    return Method("regression.ellipsoid_score:EllipsoidScore", "regression", (_DENSITY, *_LIMITS), {"covariance": part})
 
 
 SCORES = {
@@ -148,10 +159,12 @@ SCORES = {
     "learned-ellipsoid": _ellipsoid("learned_covariance:LearnedCovariance"),
     "predicted-ellipsoid": _ellipsoid("predicted_covariance:PredictedCovariance", _FORM),
     "running-ellipsoid": _ellipsoid("running_covariance:RunningCovariance", _HALF_LIFE),
-    "box": Method("regression.copula_score:CopulaScore", "regression", fixed={"normalized": False}),
-    "normalized-box": Method("regression.copula_score:CopulaScore", "regression", fixed={"normalized": True}),
+    "box": Method("regression.copula_score:CopulaScore", "regression", _LIMITS, {"normalized": False}),
+    "normalized-box": Method("regression.copula_score:CopulaScore", "regression", _LIMITS, {"normalized": True}),
+    "quantile": Method("regression.quantile_score:QuantileScore", "regression", _LIMITS),
+    "auto": Method("auto.score:AutoScore", None, (_OBJECTIVE, *_LIMITS)),
 }
-"""The names that `--score` takes. The first one of each task is its default."""
+"""The names that `--score` takes. The first one of each task is the plain one, for too few rows to choose by."""
 
 WRAPPERS = {
     _PARENTS.name: Method("labelsets.hierarchy.scores:ParentScore", "labels", (_PARENTS,)),

@@ -16,6 +16,7 @@ LAYERS = [
     {"evaluation"},
     {"plots", "fitting", "splitting", "weights", "methods"},
     {"rules"},
+    {"auto"},
     {"labelsets", "regression"},
 ]
 

@@ -19,8 +19,7 @@ from conformal_torch.io.layout import Layout
 from conformal_torch.io.options import TableOptions
 from conformal_torch.io.paths import check_destination, check_source, name_of
 from conformal_torch.io.row_reader import open_rows
-from conformal_torch.models.calibrated import calibration_path
-from conformal_torch.models.text import TextModel
+from conformal_torch.models.calibrated import calibration_path, load_model
 from conformal_torch.weights import record_weights
 
 
@@ -34,7 +33,7 @@ def run(arguments: Namespace) -> None:
     check_destination(path)
     device, model = choose_device(arguments.device), None
     if arguments.model is not None:
-        model = TextModel(arguments.model, device, arguments.batch_size, arguments.max_length)
+        model = load_model(arguments.model, device, arguments.batch_size, arguments.max_length)
 
     asked = methods.SCORES.get(arguments.score)
     options = from_flags(TableOptions, arguments, task=asked and asked.task, inputs=asked and asked.cls.inputs)
@@ -48,7 +47,7 @@ def run(arguments: Namespace) -> None:
 
     predictor.remember(Usage(alpha=arguments.alpha, max_length=model.max_length if model else None))
     if model is not None:
-        record_weights(predictor, model.module)
+        record_weights(predictor, model.module, model.tokenizer)
     predictor.save(path)
     _summarise(predictor, name, reader.layout, path)
 
@@ -79,7 +78,7 @@ def _build(arguments: Namespace, layout: Layout) -> tuple[str, Predictor]:
             given[flag.name] = 0.0
             say("without --train, no combination of labels is penalised; the training rows' labels give smaller sets")
     of_labels = {} if layout.is_regression else {"inputs": layout.kind, "label_names": layout.names}
-    predictor = methods.build(chosen, given, **of_labels)
+    predictor = methods.build(chosen, given, task=layout.task, **of_labels)
     if predictor.score.needs_features and layout.feature_columns is None:
         raise ValueError(f"--score {name} adapts to each row's features: name their columns with --features")
     if arguments.features is not None and predictor.score.needs_features is False:

@@ -58,7 +58,7 @@ def shard_folder(arguments: Namespace, result: Path | None, loaded: Calibrated) 
     for path in (arguments.data, loaded.path):
         with open(path, "rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
-    digest.update(repr(loaded.model and fingerprint(loaded.model.module)).encode())
+    digest.update(repr(loaded.model and fingerprint(loaded.model.module, loaded.model.tokenizer)).encode())
     parent = arguments.shards or Path(f"{result or 'conformal'}.shards")
     return parent / digest.hexdigest()[:16]
 

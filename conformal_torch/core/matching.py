@@ -56,6 +56,7 @@ class Matcher:
     """Whether names that are not known yet are taken over. Otherwise they are refused, as nothing can check them."""
     score: Any
     several_models: bool = False
+    fitting: bool = False
     row_index: Any = None
     shape: tuple[int, ...] | None = None
     """The shape of one row of this call's `preds`, where it has several axes."""
@@ -64,7 +65,7 @@ class Matcher:
         """Replaces the arrays among `arguments` by plain ones, with their rows and columns in the known order."""
         for name in _ARRAYS:
             values = arguments.get(name)
-            if values is None or (name == "features" and self.score.needs_features is False):
+            if values is None or (name == "features" and self.score.needs_features is False and not self.fitting):
                 continue
             if self.several_models and isinstance(values, list | tuple) and name in ("preds", "features"):
                 arguments[name] = [self._plain(each, name, None) if _is_frame(each) else each for each in values]

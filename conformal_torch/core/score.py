@@ -134,7 +134,7 @@ class Score(MatchesInputs, Configured, Storable, ABC):
 
     def _call(self, method: Method, arguments: dict[str, Any]) -> Any:
         fitting = method.__name__ == "fit"
-        matcher = Matcher(Names(self.label_names) if fitting else self._known_names(), learns=True, score=self)
+        matcher = Matcher(Names(self.label_names) if fitting else self._known_names(), True, self, fitting=fitting)
         matcher.match(arguments)
         result = method(self, **arguments)
         if fitting:

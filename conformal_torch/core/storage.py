@@ -17,6 +17,7 @@ from conformal_torch.core.atomic import refuse_to_replace, replacing
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.state import Encoded, Storable, decode, encode
 
+FILE_NAME = "conformal.safetensors"
 FORMAT = "conformal_torch"
 FORMAT_VERSION = 2
 """Version 2 adds entries that version 1 reads as absent, and may keep a long tree in a tensor."""
@@ -69,13 +70,15 @@ def is_calibration_file(path: Path) -> bool:
 def load(path: str | os.PathLike[str]) -> Predictor:
     """Reads a predictor that `save` wrote, onto the CPU. It gives the same results as the one that was saved.
 
-    Raises `ValueError` for a file that is damaged, foreign or of a newer format. Nothing is unpickled.
+    `path` is the file, or the model folder that holds it. A file that is damaged, foreign or of a newer format raises
+    `ValueError`. Nothing is unpickled.
     """
     return load_as(Predictor, path, "predictor")  # type: ignore[type-abstract]
 
 
 def load_as(cls: type[StorableT], path: str | os.PathLike[str], name: str) -> StorableT:
     """Reads an object of the class `cls`, which messages call `name`."""
+    path = Path(path, FILE_NAME) if Path(path).is_dir() else path
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no calibration file at {path}")
     try:

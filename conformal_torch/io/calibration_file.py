@@ -4,9 +4,8 @@ from pathlib import Path
 
 import safetensors
 
+from conformal_torch.core.storage import FILE_NAME as FILE_NAME
 from conformal_torch.core.storage import FORMAT
-
-FILE_NAME = "conformal.safetensors"
 
 
 def refuse_to_replace_another_file(path: Path) -> None:
