@@ -37,7 +37,7 @@ std::vector<Combination> every_combination(int labels) {
   return all;
 }
 
-// Its base score has no pair or size terms, so that a combination's is the sum of its labels' costs.
+// A combination's base score is the sum of its labels' costs, and for a few entries far more than 32 bits hold.
 struct RandomModel {
   RandomModel(int labels, float spread, bool probabilities) {
     for (const Combination& combination : every_combination(labels)) {
@@ -45,7 +45,7 @@ struct RandomModel {
       entries.add(combination, 0);
       costs.push_back((below(9) - 5) * kStepsPerNat);
     }
-    base_costs.resize(costs.size());
+    for (size_t entry = 0; entry < costs.size(); ++entry) base_costs.push_back(below(4) ? 0 : int64_t{1} << 40);
     for (int label = 0; label < labels; ++label) links.add(Combination(below(3), below(labels)), 0);
     for (int label = below(2); label < labels; label += 2) stacked.push_back(label);
     model = {probabilities,
@@ -113,13 +113,13 @@ void check_row(const Model& model, const Block& block, Hits& hits, int64_t limit
     for (const int32_t label : combination) steps += block.label_cost(label, lane);
     const int64_t entry = model.catalogue.find(combination);
     EXPECT(entry == -1 || entry == entries_found++);
+    if (entry >= 0) steps += model.catalogue.base_costs[entry];
     const double score = in_nats(entry < 0 ? steps : std::min(steps, block.entry_score(entry, lane)));
     if (score < in_nats(steps)) added_mass += std::exp(lowest - score) - std::exp(lowest - in_nats(steps));
     if (in_nats(steps) <= threshold) base.emplace(in_nats(steps), combination);
     if (score <= threshold) members[combination] = score;
   }
   EXPECT(entries_found == model.catalogue.entries.size());
-  EXPECT(hits.added(lane) == std::ssize(members) - std::ssize(base));
   EXPECT(std::abs(std::exp(log_added_mass(block)[lane] + lowest) - added_mass) < 1e-9);
 
   Members best_of_base, merged;
@@ -127,7 +127,8 @@ void check_row(const Model& model, const Block& block, Hits& hits, int64_t limit
     if (std::ssize(best_of_base.scores) < limit) best_of_base.add(combination, score);
   }
   conformal::Buffer<Hit> best;
-  hits.take_best(lane, best);
+  const bool filled = limit > 0 && std::cmp_equal(hits.take_best(lane, best), limit);
+  EXPECT(filled || hits.added(lane) == std::ssize(members) - std::ssize(base));
   merge(model.catalogue, best, {best_of_base.starts, best_of_base.labels}, best_of_base.scores, limit, merged);
   std::vector<double> expected;
   for (const auto& member : members) expected.push_back(member.second);

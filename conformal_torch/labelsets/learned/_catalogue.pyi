@@ -54,9 +54,12 @@ class Pass:
         """Returns the log of what the catalogue adds to each row's sum of exp(−base score)."""
 
     def members(
-        self, thresholds: np.ndarray, limit: int, /
-    ) -> tuple[_Costs, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Returns each row's count beyond the pairwise search's, and its best entries' starts, numbers and scores."""
+        self, thresholds: np.ndarray, limit: int, most: int, /
+    ) -> tuple[_Costs, np.ndarray, np.ndarray, np.ndarray, np.ndarray] | None:
+        """Returns each row's count beyond the pairwise search's, and its best entries' starts, numbers and scores.
+
+        It returns None if there are more than `most` such entries in all.
+        """
 
     def minima(
         self, thresholds: np.ndarray, required: np.ndarray, banned: np.ndarray, /

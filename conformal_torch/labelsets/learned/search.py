@@ -1,6 +1,7 @@
 """The search for the learned score: the pairwise search, united with a pass over the combinations seen in training."""
 
 import math
+import sys
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -73,34 +74,32 @@ class LearnedSearch(Search):
         costs, scores = self.model.catalogue(self.outputs, workers).score(target.numpy())
         return torch.minimum(self._base(*costs).score(target, workers), torch.from_numpy(scores))
 
-    def _search_catalogue(self, thresholds: Tensor, limit: int, effort: Effort) -> tuple[Search, Tensor, list]:
+    def _search_catalogue(self, thresholds: Tensor, limit: int, effort: Effort) -> tuple[Search, np.ndarray, list]:
         """Returns the base search, how many members the catalogue adds to it, and each row's `limit` best entries."""
-        costs, added, *best = self.model.catalogue(self.outputs, effort.workers).members(thresholds.numpy(), limit)
-        return self._base(*costs), torch.from_numpy(added), best
+        most = min(2 * effort.max_members, sys.maxsize)  # A row may find one entry more than it lists.
+        found = self.model.catalogue(self.outputs, effort.workers).members(thresholds.numpy(), limit, most)
+        if found is None:
+            raise TooMany
+        costs, added, *best = found
+        return self._base(*costs), added, best
 
     def count(self, thresholds: Tensor, limit: int, effort: Effort) -> Count:
         base, added, _ = self._search_catalogue(thresholds, 0, effort)
         count = base.count(thresholds, limit, effort)
-        total = count.value + added
-        return Count(total.clamp(max=limit), count.complete & (total <= limit))
+        return Count(*_within(limit, count.value.numpy() + added, count.complete))
 
     def members(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing:
-        if len(self) * min(limit, self.model.n_entries) > 2 * effort.max_members:
-            raise TooMany  # The catalogue's members are found first, and might all fit the limit.
-        base, added, best = self._search_catalogue(thresholds, limit + 1, effort)
+        base, added, (starts, entries, scores) = self._search_catalogue(thresholds, limit + 1, effort)
         # Where the catalogue alone overflows the limit, the base search need only look for better members.
-        starts, _, scores = map(torch.from_numpy, best)
-        overflows = starts.diff() > limit
-        thresholds = thresholds.masked_scatter(overflows, scores[starts[1:][overflows] - 1])
+        if (overflows := starts[1:] - starts[:-1] > limit).any():
+            thresholds, added[overflows] = thresholds.clone(), limit + 1
+            thresholds.numpy()[overflows] = scores[starts[1:][overflows] - 1]
         found = base.members(thresholds, limit, algorithm, effort)
-        total = (found.counts + added).masked_fill(overflows, limit + 1)
-        generated = found.generated + self.model.n_entries
-        complete = found.complete & (total <= limit)
-        listing = MergedListing(
-            total.clamp(max=limit), complete, found.ranked, generated, self.model.rows, found, limit, *best
-        )
+        counts, complete = _within(limit, found.counts.numpy() + added, found.complete)
+        flags = counts, complete, found.ranked, found.generated + self.model.n_entries
+        listing = MergedListing(*flags, self.model.rows, found, limit, starts, entries, scores)
         # A search that was cut short may have missed members that the catalogue has.
-        for row in (~found.ranked).nonzero().flatten().tolist():
+        for row in (~found.ranked.numpy()).nonzero()[0].tolist():
             listing.counts[row] = len(listing.row(row).scores)
         return listing
 
@@ -133,3 +132,8 @@ class LearnedSearch(Search):
     def _base(self, gains: np.ndarray, least_scores: np.ndarray) -> PairwiseSearch:
         """Prepares the search of the base score, from the costs that a pass over the catalogue returned."""
         return PairwiseSearch.of_costs(torch.from_numpy(gains), torch.from_numpy(least_scores), self.interactions)
+
+
+def _within(limit: int, totals: np.ndarray, complete: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns counts that stop at `limit`, and whether they are still complete. NumPy is quicker for a few rows."""
+    return torch.from_numpy(np.minimum(totals, limit)), torch.from_numpy(complete.numpy() & (totals <= limit))

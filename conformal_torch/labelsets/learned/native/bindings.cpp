@@ -1,4 +1,5 @@
 // Python's view of the learned score. _catalogue.pyi documents the calls.
+#include <atomic>
 #include <utility>
 #include <vector>
 
@@ -197,11 +198,13 @@ struct Pass {
     return nb::make_tuple(costs, logs);
   }
 
-  nb::tuple members(In<double, 1> thresholds, int64_t limit) const {
+  nb::object members(In<double, 1> thresholds, int64_t limit, size_t most) const {
     require(limit >= 0 && thresholds.size() == rows());
     std::vector<int64_t> added(rows()), starts(rows() + 1);
+    std::atomic<size_t> total = 0;
     std::vector<Buffer<Hit>> of_block((rows() + kLanes - 1) / kLanes);
     const nb::tuple costs = run<BlockWith<Hits>>([&](BlockWith<Hits>& block, int64_t first, int count) {
+      if (total > most) return;
       block.helper.find(block, Limits(block, view(thresholds).subspan(first, count)), limit);
       Buffer<Hit>& kept = of_block[first / kLanes];
       kept = Buffer<Hit>(block.helper.most());
@@ -209,7 +212,9 @@ struct Pass {
         starts[first + lane + 1] = block.helper.take_best(lane, kept);
         added[first + lane] = block.helper.added(lane);
       }
+      total += kept.size();
     });
+    if (total > most) return nb::none();
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
     const auto entries = new_result<int32_t>({static_cast<size_t>(starts.back())});
     const auto scores = new_result<double>({entries.size()});

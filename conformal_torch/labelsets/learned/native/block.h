@@ -48,16 +48,16 @@ class Block {
     return lowest;
   }
 
-  // What the pairwise search makes of an entry, without the normaliser.
-  Longs base_costs(int64_t entry) const {
-    Integers sums{};
+  // What the pairwise search makes of an entry, without the normaliser. It fits in 32 bits if `has_small_base`.
+  template <class T>
+  void base_costs(int64_t entry, Lanes<T>& costs) const {
+    costs.set(static_cast<T>(model_.catalogue.base_costs[entry]));
     for (const int32_t label : model_.catalogue.entries[entry]) {
-      FOR_LANES(lane) sums[lane] += costs_[label][lane];
+      FOR_LANES(lane) costs[lane] += costs_[label][lane];
     }
-    const int64_t fixed = model_.catalogue.base_costs[entry];
-    Longs costs;
-    FOR_LANES(lane) costs[lane] = fixed + sums[lane];
-    return costs;
+  }
+  bool has_small_base(int64_t entry) const {
+    return model_.catalogue.base_costs[entry] <= kMaxEntryCost * kStepsPerNat;
   }
 
   // The first is the normaliser of independent labels, which the model corrects by a weighted sum of them all.
@@ -107,7 +107,7 @@ class Block {
       Floats log_odds;
       FOR_LANES(lane) log_odds[lane] = offset + slope * features[kLogit][lane];
       add<kFeatures>(model_.weights.data(), features, log_odds);
-      log_odds_[label] = log_odds;
+      log_odds_[label].set(log_odds);
     }
   }
 
@@ -143,7 +143,7 @@ class Block {
     Features::OfLabel features;
     for (int64_t label = 0; label < c; ++label) {
       features_.leading(label, features);
-      const Floats log_odds = log_odds_[label];
+      const Floats& log_odds = log_odds_[label];
       FOR_LANES(lane) {
         const float bounded = within(log_odds[lane], kMaxLabelCost), probability = sigmoid(bounded);
         independent[lane] += softplus(bounded);
@@ -153,7 +153,8 @@ class Block {
         costs_[label][lane] = cost_of(bounded);
       }
       for (int size_class = 0; size_class < kSizeClasses; ++size_class) {
-        Floats in_class = log_odds;
+        Floats in_class;
+        in_class.set(log_odds);
         add<kClassFeatures>(&model_.class_weights[size_class * kClassFeatures], features, in_class);
         Integers& costs = costs_[(1 + size_class) * c + label];
         FOR_LANES(lane) costs[lane] = cost_of(in_class[lane]);

@@ -37,10 +37,11 @@ class EntryMinima {
     std::ranges::fill(on_, best);
     FOR_LANES(lane) needs_none[lane] = required[lane] < 0;
     found_.clear(), found_costs_.clear();
-    for (int64_t entry = limits.next(block, 0); entry < entries_.size(); entry = limits.next(block, entry + 1)) {
+    for_entries_within(block, limits.narrow, [&](int64_t entry) {
       const Labels labels = entries_[entry];
-      if (!banned.empty() && std::ranges::any_of(labels, [&](int32_t label) { return banned[label]; })) continue;
-      Integers holds = needs_none, costs = block.entry_costs(entry);
+      if (!banned.empty() && std::ranges::any_of(labels, [&](int32_t label) { return banned[label]; })) return;
+      Integers holds, costs;
+      holds.set(needs_none), costs.set(block.entry_costs(entry));
       for (const int32_t label : labels) {
         FOR_LANES(lane) holds[lane] |= required[lane] == label;
       }
@@ -54,7 +55,7 @@ class EntryMinima {
         FOR_LANES(lane) on[lane] = std::min(on[lane], costs[lane]);
       }
       found_.push_back(labels), found_costs_.push_back(costs);
-    }
+    });
     best_ = best;
     for (int lane = 0; lane < kLanes; ++lane) {
       in_best_[lane] = best[lane] == kMostCost ? Labels() : entries_[best_entry[lane]];

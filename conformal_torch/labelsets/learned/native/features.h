@@ -48,7 +48,8 @@ class Features {
 
   void of(int64_t label, OfLabel& features) const {
     // Labels that go with this one, or never do, are evidence about it that its own logit may have missed.
-    Floats implied{}, companions{}, associates{}, attraction{}, repulsion{};
+    Floats implied, companions, associates, attraction, repulsion;
+    implied.set(0), companions.set(0), associates.set(0), attraction.set(0), repulsion.set(0);
     for (int64_t link = model_.links.starts[label]; link < model_.links.starts[label + 1]; ++link) {
       const int32_t other = model_.links.labels[link];
       const float* weights = &model_.link_weights[link * kLinkWeights];
@@ -64,7 +65,7 @@ class Features {
     }
     const float commonness = model_.traits[label * kTraits + kCommonnessTrait];
     const float unseen = model_.traits[label * kTraits + kNeverSeenTrait];
-    const Floats logits = logits_[label];
+    const Floats& logits = logits_[label];
     leading(label, features);
     FOR_LANES(lane) {
       // Factors are roughly centred, so that the prior on a product says little about the weights of its factors.
@@ -96,7 +97,7 @@ class Features {
     top.fill(-kMaxLogit);
     const float scale = model_.scale, shift = model_.shift;
     for (int64_t label = 0; label < model_.n_labels(); ++label) {
-      Floats logits = logits_[label], probabilities = probabilities_[label];
+      Floats &logits = logits_[label], &probabilities = probabilities_[label];
       if (model_.probabilities) {
         FOR_LANES(lane) {
           logits[lane] =
@@ -109,8 +110,6 @@ class Features {
         top[lane] = larger(top[lane], logits[lane]);
         expected[lane] += probabilities[lane];
       }
-      logits_[label] = logits;
-      probabilities_[label] = probabilities;
     }
     top_ = top;
     FOR_LANES(lane) log_expected_[lane] = quick_log(expected[lane] + 1e-3f);

@@ -9,10 +9,13 @@
 
 #include "elementary.h"
 
-// GCC would unroll so short a loop, or jam the loop around it into it, and then fail to vectorise it.
+// GCC would unroll so short a loop, or jam the loop around it into it, and then fail to vectorise it. It would also
+// turn a copy into narrow moves, which stall the wide loads that follow: so hot loops copy lanes with `set`.
 // Other compilers, and a build with CONFORMAL_PLAIN_LOOPS, get the same loops without the hints, and the same bits.
 #if defined(__GNUC__) && __GNUC__ >= 12 && !defined(__clang__) && !defined(CONFORMAL_PLAIN_LOOPS)
-#define LANE_KERNEL CONFORMAL_VECTORISED __attribute__((optimize("no-loop-unroll-and-jam", "fp-contract=off")))
+#define LANE_KERNEL    \
+  CONFORMAL_VECTORISED \
+      __attribute__((optimize("no-loop-unroll-and-jam", "no-tree-loop-distribute-patterns", "fp-contract=off")))
 #define FOR_LANES(lane) _Pragma("GCC ivdep") _Pragma("GCC unroll 1") for (int lane = 0; lane < kLanes; ++lane)
 #else
 #define LANE_KERNEL
@@ -24,7 +27,10 @@ namespace conformal::learned {
 constexpr int kLanes = 16;
 
 template <class T>
-struct alignas(64) Lanes : std::array<T, kLanes> {};
+struct alignas(64) Lanes : std::array<T, kLanes> {
+  void set(const Lanes& other) { FOR_LANES(lane)(*this)[lane] = other[lane]; }
+  void set(T value) { FOR_LANES(lane)(*this)[lane] = value; }
+};
 using Floats = Lanes<float>;
 using Integers = Lanes<int32_t>;
 using Longs = Lanes<int64_t>;

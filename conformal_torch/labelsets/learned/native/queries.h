@@ -45,33 +45,28 @@ struct Limits {
     for (int lane = 0; lane < kLanes; ++lane) narrow[lane] = std::clamp<int64_t>(wide[lane], kLeastCost, kMostCost);
   }
 
-  // The first entry from `entry` on that some row can afford, or the number of entries.
-  int64_t next(const Block& block, int64_t entry) const {
-    for (const int64_t end = block.n_entries(); entry < end; ++entry) {
-      // Most entries are far from every threshold, and asking across lanes is slow, so several are skipped at once.
-      while (entry % kSkipped == 0 && entry + kSkipped < end && !any_within<kSkipped>(block, entry)) entry += kSkipped;
-      if (any_within<1>(block, entry)) break;
-    }
-    return entry;
-  }
-
   Longs wide;
   Integers narrow;
-
- private:
-  static constexpr int kSkipped = 4;
-
-  template <int Count>
-  bool any_within(const Block& block, int64_t first) const {
-    Integers lowest = block.entry_costs(first);
-    for (int next = 1; next < Count; ++next) {
-      FOR_LANES(lane) lowest[lane] = std::min(lowest[lane], block.entry_costs(first + next)[lane]);
-    }
-    uint32_t any = 0;
-    FOR_LANES(lane) any |= lowest[lane] <= narrow[lane];
-    return any != 0;
-  }
 };
+
+// Calls `visit(entry)` for the entries that cost at most `reach` in some row. `visit` may lower `reach`.
+template <class Visit>
+void for_entries_within(const Block& block, const Integers& reach, const Visit& visit) {
+  constexpr int kChunk = 128;
+  std::array<int32_t, kChunk> found;
+  for (int64_t first = 0; first < block.n_entries(); first += kChunk) {
+    // Which entries pass cannot be predicted, so they are picked out without a branch.
+    int count = 0;
+    for (int64_t entry = first, end = std::min(first + kChunk, block.n_entries()); entry < end; ++entry) {
+      const Integers& costs = block.entry_costs(entry);
+      int32_t any = 0;
+      FOR_LANES(lane) any |= -(costs[lane] <= reach[lane]);
+      found[count] = static_cast<int32_t>(entry);
+      count -= any;
+    }
+    for (int next = 0; next < count; ++next) visit(found[next]);
+  }
+}
 
 // A catalogue entry that is within a row's threshold, and beats its base score.
 struct Hit {
@@ -93,7 +88,8 @@ class Hits {
     scan(block, limits);
   }
 
-  // How many members the catalogue has that the pairwise search leaves out.
+  // How many members the catalogue has that the pairwise search leaves out. Unless `limit` is 0, the count
+  // may stop once the row has more hits than that.
   int64_t added(int lane) const { return added_[lane]; }
 
   // How many hits the rows have kept in all.
@@ -114,27 +110,29 @@ class Hits {
 
  private:
   LANE_KERNEL void scan(const Block& block, const Limits& limits) {
-    const Longs affordable = limits.wide;
-    Integers added{}, wanted = limits.narrow;  // What is wanted falls once a row has enough hits.
-    if (limit_ == 0) wanted.fill(kLeastCost);
+    Integers added{}, reach = limits.narrow;  // It falls once a row has enough hits.
     const size_t trim_at = 2 * limit_ + 8;
-    const int64_t entries = catalogue_.entries.size();
-    for (int64_t entry = limits.next(block, 0); entry < entries; entry = limits.next(block, entry + 1)) {
+    for_entries_within(block, reach, [&](int64_t entry) {
       const Integers& costs = block.entry_costs(entry);
-      const Longs base = block.base_costs(entry);
       uint32_t lanes = 0;
-      FOR_LANES(lane) {
-        added[lane] += (costs[lane] <= limits.narrow[lane]) & (base[lane] > affordable[lane]);
-        lanes |= static_cast<uint32_t>((costs[lane] <= wanted[lane]) & (costs[lane] < base[lane])) << lane;
-      }
-      for (; lanes != 0; lanes &= lanes - 1) {
+      const auto compare = [&]<class T>(const Lanes<T>& affordable) {
+        Lanes<T> base;
+        block.base_costs(entry, base);
+        FOR_LANES(lane) {
+          const int32_t within = costs[lane] <= reach[lane];
+          added[lane] += within & (base[lane] > affordable[lane]);
+          lanes |= static_cast<uint32_t>(within & (costs[lane] < base[lane])) << lane;
+        }
+      };
+      block.has_small_base(entry) ? compare(limits.narrow) : compare(limits.wide);
+      for (; lanes != 0 && limit_ > 0; lanes &= lanes - 1) {
         const int lane = std::countr_zero(lanes);
         hits_[lane].push_back({block.entry_score(entry, lane), entry});
         if (hits_[lane].size() < trim_at) continue;
         trim(lane);
-        wanted[lane] = static_cast<int32_t>(hits_[lane][limit_ - 1].cost - block.normaliser(lane) - 1);
+        reach[lane] = static_cast<int32_t>(hits_[lane][limit_ - 1].cost - block.normaliser(lane) - 1);
       }
-    }
+    });
     added_ = added;
   }
 
@@ -156,7 +154,8 @@ LANE_KERNEL inline Lanes<double> log_added_mass(const Block& block) {
   const Integers lowest = block.lowest_entry_costs();
   for (int64_t entry = 0; entry < block.n_entries(); ++entry) {
     const Integers& costs = block.entry_costs(entry);
-    const Longs base = block.base_costs(entry);
+    Longs base;
+    block.base_costs(entry, base);
     Integers bonus;  // Beyond 1,000 nats the base score's weight is nothing in any case.
     FOR_LANES(lane) {
       bonus[lane] = static_cast<int32_t>(std::clamp<int64_t>(base[lane] - costs[lane], 0, 1000 * kStepsPerNat));
