@@ -5,6 +5,7 @@
 #include <bit>
 #include <vector>
 
+#include "modes.h"
 #include "population.h"
 
 namespace conformal {
@@ -37,7 +38,8 @@ class Particles : Population {
     states_.resize(tilt.size() / 8 + 1);
   }
 
-  SizeRun run(const Tilt& tilt, uint64_t seed, Budget& budget) {
+  // With `modes`, only the members that are assigned to `mode` count.
+  SizeRun run(const Tilt& tilt, uint64_t seed, Budget& budget, const Modes* modes = nullptr, size_t mode = 0) {
     random_ = seed;
     draw(joint_weights_);
     for (int p = 0; p < kCount; ++p) {
@@ -53,14 +55,29 @@ class Particles : Population {
       log_total -= tilt.lambda * std::max(-tilt.costs[j], 0.0);
       budget.spend(kCount + 8 * std::ssize(tilt.earlier(j)));
       if (j % kBetweenFolds == 0 || j % between_checks == 0) fold_factors();
-      if (j % between_checks == 0) log_total += resample_if_uneven(tilt.links() > 0 ? j : 0);
+      if (j % between_checks == 0) log_total += resample_if_uneven(tilt.links() > 0 || modes ? j : 0);
     }
     fold_factors();
+    if (modes) keep_only(tilt, *modes, mode, budget);
     return finish(tilt.lambda, tilt.slack, log_total);
   }
 
  private:
   static constexpr int32_t kBetweenFolds = 512;
+
+  void keep_only(const Tilt& tilt, const Modes& modes, size_t mode, Budget& budget) {
+    for (int p = 0; p < kCount; ++p) {
+      labels_.clear();
+      for (int32_t first = 0; first < tilt.size(); first += 8) {
+        for (unsigned left = states_[first / 8][p]; left; left &= left - 1) {
+          // The last byte may hold bits of an earlier row.
+          if (const int32_t j = first + std::countr_zero(left); j < tilt.size()) labels_.push_back(j);
+        }
+      }
+      if (modes.likeliest(labels_) != mode) log_weights_[p] = -INFINITY;
+      budget.spend(tilt.size() / 8 + modes.size() * labels_.size());
+    }
+  }
 
   // Draws label j for every particle, looking ahead by the mean-field model, and corrects the weights for that.
   CONFORMAL_VECTORISED void decide(const Tilt& tilt, int32_t j, uint32_t seed) {
@@ -94,6 +111,7 @@ class Particles : Population {
   int32_t joint_labels_ = 0;
   double joint_log_total_ = 0;
   std::vector<double> joint_excess_, joint_weights_;
+  std::vector<int32_t> labels_;
   Values factors_{};
 };
 

@@ -68,6 +68,7 @@ class Population {
 
   // For particles weighted as exp(-lambda * excess), given the log of that weight's total before `log_weights_`.
   SizeRun finish(double lambda, double slack, double log_total) const {
+    if (std::ranges::max(log_weights_) == -INFINITY) return {-INFINITY, slack, 0};
     Values weights = log_weights_, members;
     normalise(weights);
     SizeRun run{-INFINITY, 0, 0};
@@ -76,7 +77,7 @@ class Population {
     for (int p = 0; p < kCount; ++p) {
       run.variance += weights[p] * (excess_[p] - run.mean) * (excess_[p] - run.mean);
       members[p] = excess_[p] <= slack ? log_weights_[p] + lambda * excess_[p] : -INFINITY;
-      any |= excess_[p] <= slack;
+      any |= members[p] > -INFINITY;
     }
     if (any) run.log_size = log_total + normalise(members) - std::log(kCount);
     return run;

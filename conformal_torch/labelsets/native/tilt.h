@@ -20,6 +20,21 @@ class Tilt {
     double change;
   };
 
+  // A state of the mean-field model, with a value for each label.
+  struct Field {
+    std::vector<double> chance;           // That the label is on.
+    std::vector<double> beside_conflict;  // The same, given that a label in conflict with it is on.
+    std::vector<double> influence;
+  };
+
+  // How a sampler foresees what a label's pairs with the later labels will cost.
+  enum class Look {
+    kBold,      // As the mean-field model says.
+    kCautious,  // Weaker, and nearly the same for all labels, so that it hides no loose cluster from the sampler.
+    kBackward,  // From each label's chance among the later ones alone: exact for blocks in which only one can be on.
+  };
+
+  Field field;
   double slack = 0, rest = 0, lambda = 0;
   std::vector<double> costs, size_costs;
   // What a unit of cost between an earlier label and this one is expected to take from the log of the weights to come.
@@ -60,11 +75,12 @@ class Tilt {
         sum += rest + link->change, squares += (rest + link->change) * (rest + link->change);
       }
       typical_.push_back(sum > 0 ? squares / sum : 0);
-      const auto middle = std::partition(first, links_.end(), [&](const Link& link) { return link.other < j; });
+      const auto middle = std::stable_partition(first, links_.end(), [&](const Link& link) { return link.other < j; });
       middles_.push_back(middle - links_.begin()), starts_.push_back(links());
       budget.spend(mu_.degree(label));
     }
-    for (auto* each : {&chance_, &beside_conflict_, &modelled_, &influence, &outlook}) each->assign(size(), 0);
+    for (auto* each : {&field.chance, &field.beside_conflict, &field.influence, &influence, &outlook})
+      each->assign(size(), 0);
 
     // The log of the size is at least lambda times the slack above the best score, which bounds lambda.
     double low = -std::log(kLambdaMargin * (slack + 1)), high = std::log(kLambdaMargin * (size() + 1) / (slack + 1));
@@ -73,35 +89,75 @@ class Tilt {
       sweep(budget);
       (sweep(budget) > slack ? low : high) = (low + high) / 2;
     }
-    set_lambda(std::exp((low + high) / 2), budget);
+    lambda = std::exp((low + high) / 2);
+    settle(budget);
   }
 
-  void set_lambda(double value, Budget& budget) {
-    lambda = value;
+  // Lets the model follow a change of lambda.
+  void settle(Budget& budget) {
     for (int round = 0; round < kSweeps; ++round) sweep(budget);
-    look_ahead(false);
   }
+
+  // Moves the model to where label j is on, and every label in conflict with it is off.
+  void favour(int32_t j, Budget& budget) {
+    field.influence[j] = typical_[j] > 0 ? -kLeastCost / typical_[j] : 0;
+    // The first sweep removes its rivals, and the second lets in those that they suppressed.
+    sweep(budget, j), sweep(budget, j);
+    field.influence[j] = std::min(field.influence[j], lambda);
+  }
+
+  // The chance of a label if no pair cost anything.
+  double chance_alone(int32_t j) const { return chance_of(lambda * (costs[j] + size_cost(1))); }
 
   bool has_conflicts() const {
     return std::ranges::any_of(typical_, [](double cost) { return cost > 0; });
   }
 
-  // Where labels form rival clusters, the mean-field model settles on one and hides the others from the sampler. The
-  // cautious look ahead is weaker, and nearly the same for all labels.
-  void look_ahead(bool cautious) {
-    const double mean = std::accumulate(modelled_.begin(), modelled_.end(), 0.0) / size();
-    for (int32_t j = 0; j < size(); ++j)
-      influence[j] = cautious ? kCautiousStrength * std::lerp(modelled_[j], mean, kCautiousBlend) : modelled_[j];
+  void look_ahead(Look look) {
+    const double mean = std::accumulate(field.influence.begin(), field.influence.end(), 0.0) / size();
+    const double sized = size_cost(std::accumulate(field.chance.begin(), field.chance.end(), 0.0));
     double total_later = 0;
     for (int32_t j = size() - 1; j >= 0; --j) {
       outlook[j] = rest * total_later;
       for (const Link& link : later(j)) outlook[j] += link.change * influence[link.other];
+      influence[j] = field.influence[j];
+      if (look == Look::kCautious) influence[j] = kCautiousStrength * std::lerp(influence[j], mean, kCautiousBlend);
+      if (look == Look::kBackward && typical_[j] > 0) {
+        const double log_odds = -lambda * (costs[j] + sized) - outlook[j];
+        influence[j] = (softplus(log_odds) - softplus(log_odds - lambda * typical_[j])) / typical_[j];
+      }
       total_later += influence[j];
     }
   }
 
   double size_cost(double on) const {
     return size_costs[static_cast<size_t>(std::clamp<double>(on, 0, size_costs.size() - 1))];
+  }
+
+  // Updates the chance of each label but `fixed`, given the others', and returns the expected excess.
+  double sweep(Budget& budget, int32_t fixed = -1) {
+    auto& [chance, beside, modelled] = field;
+    double all_influence = 0, all_beside = 0, on = 0, excess = 0;
+    for (int32_t j = 0; j < size(); ++j) all_influence += modelled[j], all_beside += beside[j], on += chance[j];
+    for (int32_t j = 0; j < size(); ++j) {
+      if (j == fixed) continue;
+      all_influence -= modelled[j], all_beside -= beside[j], on -= chance[j];
+      double pressure = rest * all_influence, pairs = rest * all_beside;
+      for (int64_t k = starts_[j]; k < starts_[j + 1]; ++k) {
+        pressure += links_[k].change * modelled[links_[k].other];
+        pairs += links_[k].change * beside[links_[k].other];
+      }
+      const double whole = std::floor(on), sized = std::lerp(size_cost(whole), size_cost(whole + 1), on - whole);
+      const double p = chance_of(lambda * (costs[j] + sized) + pressure);
+      const double spared = typical_[j] > 0 ? std::exp(-lambda * typical_[j]) : 1, remaining = 1 - p + p * spared;
+      chance[j] = p;
+      modelled[j] = typical_[j] > 0 ? -std::log(remaining) / typical_[j] : 0;
+      beside[j] = p * spared / remaining;
+      all_influence += modelled[j], all_beside += beside[j], on += p;
+      excess += p * (std::max(costs[j], 0.0) + (pairs + sized) / 2) + (1 - p) * std::max(-costs[j], 0.0);
+      budget.spend(kStepsPerUpdate + starts_[j + 1] - starts_[j]);
+    }
+    return excess;
   }
 
  private:
@@ -114,42 +170,19 @@ class Tilt {
   // The cautious look ahead moves each label's influence this far towards the mean, and scales it down. Both are
   // empirical values.
   static constexpr double kCautiousBlend = 0.7, kCautiousStrength = 0.45;
+  // Updating a label takes two exponentials and a logarithm, which cost about as much as this many links.
+  static constexpr int kStepsPerUpdate = 40;
   // Between these, exp does not overflow and a label's chance stays below 1, so that the log of the rest is finite.
   static constexpr double kLeastCost = -30, kMostCost = 700;
 
-  // Updates each label's chance of being on, given the others', and returns the expected excess.
-  double sweep(Budget& budget) {
-    double all_influence = 0, all_beside = 0, on = 0, excess = 0;
-    for (int32_t j = 0; j < size(); ++j)
-      all_influence += modelled_[j], all_beside += beside_conflict_[j], on += chance_[j];
-    for (int32_t j = 0; j < size(); ++j) {
-      all_influence -= modelled_[j], all_beside -= beside_conflict_[j], on -= chance_[j];
-      double pressure = rest * all_influence, pairs = rest * all_beside;
-      for (int64_t k = starts_[j]; k < starts_[j + 1]; ++k) {
-        pressure += links_[k].change * modelled_[links_[k].other];
-        pairs += links_[k].change * beside_conflict_[links_[k].other];
-      }
-      const double whole = std::floor(on), sized = std::lerp(size_cost(whole), size_cost(whole + 1), on - whole);
-      const double p = 1 / (1 + std::exp(std::clamp(lambda * (costs[j] + sized) + pressure, kLeastCost, kMostCost)));
-      const double spared = typical_[j] > 0 ? std::exp(-lambda * typical_[j]) : 1, remaining = 1 - p + p * spared;
-      chance_[j] = p;
-      modelled_[j] = typical_[j] > 0 ? -std::log(remaining) / typical_[j] : 0;
-      beside_conflict_[j] = p * spared / remaining;
-      all_influence += modelled_[j], all_beside += beside_conflict_[j], on += p;
-      excess += p * (std::max(costs[j], 0.0) + (pairs + sized) / 2) + (1 - p) * std::max(-costs[j], 0.0);
-      budget.spend(1 + starts_[j + 1] - starts_[j]);
-    }
-    return excess;
-  }
+  static double chance_of(double cost) { return 1 / (1 + std::exp(std::clamp(cost, kLeastCost, kMostCost))); }
+  static double softplus(double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x))); }
 
   const Interactions& mu_;
   std::vector<int32_t> place_;
   std::vector<Link> links_;
   std::vector<int64_t> starts_, middles_;
-  std::vector<double> typical_;          // The usual cost of a label's costly pairs.
-  std::vector<double> modelled_;         // The model's `influence`.
-  std::vector<double> chance_;           // That a label is on.
-  std::vector<double> beside_conflict_;  // The same, given that a label in conflict with it is on.
+  std::vector<double> typical_;  // The usual cost of a label's costly pairs.
 };
 
 }  // namespace conformal
