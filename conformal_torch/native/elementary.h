@@ -6,19 +6,14 @@
 #include <bit>
 #include <cstdint>
 
-// Compiles a function for several instruction sets; the loader picks the best one that the processor has.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
-#define CONFORMAL_VECTORISED __attribute__((flatten, target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
-#else
-#define CONFORMAL_VECTORISED
-#endif
+#include "vectors.h"
 
 namespace conformal {
 
 inline constexpr double kLn2 = 0.6931471805599453;
 
 // e^x for x <= 0. Below -700 it stays at e^-700.
-inline double exp_negative(double x) {
+CONFORMAL_INLINED double exp_negative(double x) {
   constexpr double kRounder = 0x1.8p52, kLn2High = 0x1.62e42fee00000p-1, kLn2Low = 0x1.a39ef35793c76p-33;
   x = x < -700 ? -700 : x;
   const double shifted = x * (1 / kLn2) + kRounder, twos = shifted - kRounder;
@@ -30,7 +25,7 @@ inline double exp_negative(double x) {
 }
 
 // log((1 + s) / (1 - s)) for |s| <= 1/3.
-inline double log_ratio(double s) {
+CONFORMAL_INLINED double log_ratio(double s) {
   const double s2 = s * s, s4 = s2 * s2, s8 = s4 * s4;
   const double first = (1 + s2 * (1. / 3)) + s4 * (1. / 5 + s2 * (1. / 7));
   const double second = (1. / 9 + s2 * (1. / 11)) + s4 * (1. / 13 + s2 * (1. / 15));
@@ -39,10 +34,10 @@ inline double log_ratio(double s) {
 }
 
 // log(1 + x) for 0 <= x <= 1.
-inline double log_one_plus(double x) { return log_ratio(x / (2 + x)); }
+CONFORMAL_INLINED double log_one_plus(double x) { return log_ratio(x / (2 + x)); }
 
 // log(x) for finite x >= 0. Below 2^-1022 it stays at about -708.
-inline double log_positive(double x) {
+CONFORMAL_INLINED double log_positive(double x) {
   const uint64_t bits = std::bit_cast<uint64_t>(x < 0x1p-1022 ? 0x1p-1022 : x);
   const double twos = std::bit_cast<double>(bits >> 52 | std::bit_cast<uint64_t>(0x1p52)) - (0x1p52 + 1023);
   const double mantissa = std::bit_cast<double>((bits << 12 >> 12) | std::bit_cast<uint64_t>(1.0));

@@ -4,12 +4,13 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <utility>
 
 #include "buffer.h"
-#include "elementary.h"
+#include "sorting_network.h"
 
 namespace conformal {
 
@@ -26,36 +27,61 @@ void for_each_index(size_t count, const Check& check, Visit visit) {
 
 namespace detail {
 
-inline constexpr int kIndexBits = 8, kRankedBits = 31 - kIndexBits, kMaxDigitBits = 11;
+inline constexpr int kMaxDigitBits = 11;
+
+// The costs of records of 16 bytes that begin with theirs. Functions with several instruction sets are no templates.
+struct Costs {
+  const char* records;
+  size_t count;
+  CONFORMAL_INLINED int64_t operator[](size_t index) const {
+    return *reinterpret_cast<const int64_t*>(records + 16 * index);
+  }
+};
 
 // The leading bits of a cost, among those that differ.
 struct Key {
   int64_t least;
   int shift;
-  template <class Record>
-  uint32_t operator()(const Record& record) const {
-    return static_cast<uint32_t>((record.cost - least) >> shift);
+  CONFORMAL_INLINED uint32_t operator()(int64_t cost) const {
+    return static_cast<uint32_t>(static_cast<uint64_t>(cost - least) >> shift);
   }
 };
 
-// Each record's place is the number of smaller keys. That is quadratic, but it vectorises and never branches.
-template <class Record>
-CONFORMAL_VECTORISED void order_by_rank(const Record* from, size_t count, Key key, Record* to) {
-  constexpr size_t kLanes = 64;
-  std::array<int32_t, 1 << kIndexBits> keys{};
-  for (size_t i = 0; i < count; ++i) keys[i] = static_cast<int32_t>(key(from[i]) << kIndexBits | i);
-  for (size_t first = 0; first < count; first += kLanes) {
-    std::array<int32_t, kLanes> ranks{};
-    for (size_t other = 0; other < count; ++other) {
-      for (size_t lane = 0; lane < kLanes; ++lane) ranks[lane] += keys[other] < keys[first + lane];
-    }
-    for (size_t i = first; i < std::min(count, first + kLanes); ++i) to[ranks[i - first]] = from[i];
-  }
+CONFORMAL_VECTORISED inline Key key_of(Costs costs, int bits) {
+  int64_t least = costs[0], most = least;
+  for (size_t i = 0; i < costs.count; ++i) least = std::min(least, costs[i]), most = std::max(most, costs[i]);
+  return {least, std::max(0, static_cast<int>(std::bit_width(static_cast<uint64_t>(most - least))) - bits)};
 }
 
+#if defined(CONFORMAL_VECTOR_TYPES)
+inline constexpr size_t kMostForNetwork = 8192;
+
+CONFORMAL_VECTORISED inline void fill_keys(Costs costs, Key key, int index_bits, uint32_t* __restrict keys) {
+  for (size_t i = 0; i < costs.count; ++i) keys[i] = key(costs[i]) << index_bits | static_cast<uint32_t>(i);
+}
+
+// Sorts words that hold a record's key above its index.
+template <class Record>
+Key order_by_network(const Record* from, Costs costs, Record* to) {
+  using namespace network;
+  const size_t count = costs.count, rows = std::max(kFewestRows, std::bit_ceil(count) / kColumns);
+  const int index_bits = static_cast<int>(std::bit_width(count - 1));
+  const Key key = key_of(costs, 32 - index_bits);
+  alignas(64) uint32_t keys[kMostForNetwork];
+  fill_keys(costs, key, index_bits, keys);
+  std::fill(keys + count, keys + rows * kColumns, UINT32_MAX);
+  sort(reinterpret_cast<Row*>(keys), rows);
+  for (size_t column = 0, mask = (size_t{1} << index_bits) - 1; column * rows < count; ++column) {
+    const size_t length = std::min(rows, count - column * rows);
+    for (size_t row = 0; row < length; ++row) to[column * rows + row] = from[keys[row * kColumns + column] & mask];
+  }
+  return key;
+}
+#endif
+
 // Two counting passes over keys of 2 * `bits` bits.
-template <class Record, class Check>
-void order_by_digits(const Record* from, size_t count, Key key, int bits, Record* scratch, Record* to,
+template <class Record, class KeyOf, class Check>
+void order_by_digits(const Record* from, size_t count, KeyOf key, int bits, Record* scratch, Record* to,
                      const Check& check) {
   const uint32_t buckets = 1u << bits;
   std::array<uint32_t, 1 << kMaxDigitBits> low, high;
@@ -71,11 +97,19 @@ void order_by_digits(const Record* from, size_t count, Key key, int bits, Record
   for_each_index(count, check, [&](size_t i) { to[high[key(scratch[i]) >> bits]++] = scratch[i]; });
 }
 
-template <class Record>
-CONFORMAL_VECTORISED Key key_of(const Record* records, size_t count, int bits) {
-  int64_t least = records[0].cost, most = least;
-  for (size_t i = 0; i < count; ++i) least = std::min(least, records[i].cost), most = std::max(most, records[i].cost);
-  return {least, std::max(0, static_cast<int>(std::bit_width(static_cast<uint64_t>(most - least))) - bits)};
+// Orders the records by a key, and returns that. With about count^2 values, it leaves few records out of place.
+template <class Record, class Check>
+Key order_roughly(Record* from, size_t count, Record* to, const Check& check) {
+  static_assert(sizeof(Record) == 16 && offsetof(Record, cost) == 0);
+  const Costs costs{reinterpret_cast<const char*>(from), count};
+#if defined(CONFORMAL_VECTOR_TYPES)
+  if (count <= kMostForNetwork) return order_by_network(from, costs, to);
+#endif
+  const int digit_bits = std::min(static_cast<int>(std::bit_width(count)) - 1, kMaxDigitBits);
+  const Key key = key_of(costs, 2 * digit_bits);
+  order_by_digits(
+      from, count, [key](const Record& record) { return key(record.cost); }, digit_bits, from + count, to, check);
+  return key;
 }
 
 template <class Record>
@@ -123,23 +157,14 @@ void sort_by_cost(Record* from, size_t count, Record* to, const Check& check) {
   using namespace detail;
   if (count <= 8) return insertion_sort(from, count, to);
 
-  // Ordering by at least count^2 values of the leading bits leaves few records out of place.
-  const bool few = count <= 1 << kIndexBits;
-  const int digit_bits = std::min(static_cast<int>(std::bit_width(count)) - 1, kMaxDigitBits);
-  const Key key = key_of(from, count, few ? kRankedBits : 2 * digit_bits);
-  if (few) {
-    order_by_rank(from, count, key, to);
-  } else {
-    order_by_digits(from, count, key, digit_bits, from + count, to, check);
-  }
-
+  const Key key = order_roughly(from, count, to, check);
   for (size_t i = 1, next_check = kRecordsBetweenChecks; i < count; ++i) {
     if (to[i - 1].cost <= to[i].cost) [[likely]] {
       continue;
     }
     size_t first = i - 1, end = i + 1;
-    while (first > 0 && key(to[first - 1]) == key(to[i])) --first;
-    while (end < count && key(to[end]) == key(to[i])) ++end;
+    while (first > 0 && key(to[first - 1].cost) == key(to[i].cost)) --first;
+    while (end < count && key(to[end].cost) == key(to[i].cost)) ++end;
     std::copy(to + first, to + end, from);
     sort_by_cost(from, end - first, to + first, check);
     if (end >= next_check) check(), next_check = end + kRecordsBetweenChecks;

@@ -106,6 +106,22 @@ class Collector {
     accept(taken);
   }
 
+  void offer(const Leaves& leaves) {
+    Record* const first = members_.spare(leaves.candidates.size());
+    Record* out = first;
+    // One unsigned comparison tests both ends of (above_, threshold].
+    const uint64_t lowest = above_ + 1, width = std::max<Cost>(threshold - above_, 0);
+    const auto [base, candidates, pairs, label_of_rank] = leaves;
+    const int32_t stem = current_;
+    for (const Candidate& candidate : candidates) {
+      const Cost score = base + candidate.cost + pairs[candidate.column];
+      const Label label = label_of_rank[candidate.rank];
+      out->cost = score, out->stem = stem, out->label = label;
+      out = score - lowest < width ? out + 1 : out;
+    }
+    accept(out - first);
+  }
+
   // One whole combination, between passes.
   void offer(std::span<const Label> labels, Cost score) {
     open(kBelowEverything, score);

@@ -46,20 +46,29 @@ struct RowCosts {
 
 namespace detail {
 
+// For a whole number from 0 to 2^52. Unlike a cast, this vectorises without AVX-512.
+CONFORMAL_INLINED Cost small_whole_number(double value) {
+  return std::bit_cast<Cost>(value + 0x1p52) - std::bit_cast<Cost>(0x1p52);
+}
+
+// For a cost from 0 to 2^15.
+CONFORMAL_INLINED Cost few_units(double cost) { return small_whole_number(std::floor(cost * (1 / kUnit) + 0.5)); }
+
 // For 0 <= cost.
-inline Cost to_units(double cost) {
-  const double units = cost * (1 / kUnit) + 0.5;
-  return static_cast<Cost>(units < 0x1p60 ? units : 0x1p60);
+CONFORMAL_INLINED Cost to_units(double cost) {
+  const double rough = cost * (1 / kUnit) + 0.5, units = rough < 0x1p60 ? rough : 0x1p60;
+  const double high = std::floor(units * 0x1p-32);
+  return (small_whole_number(high) << 32) + small_whole_number(std::floor(units - high * 0x1p32));
 }
 
 // `costs` maps an output to the costs of its likelier and its less likely state.
 template <class Real, class Costs>
-Cost fill_gains(const Real* outputs, Label labels, double middle, Cost* gains, Costs costs) {
+CONFORMAL_INLINED Cost fill_gains(const Real* outputs, Label labels, double middle, Cost* gains, Costs costs) {
   Cost least_score = 0;  // No overflow: the likelier state costs at most 1.
   for (Label label = 0; label < labels; ++label) {
     const double output = outputs[label];
     const auto [likely, unlikely] = costs(output);
-    const Cost cheap = to_units(likely), extra = std::max<Cost>(to_units(unlikely) - cheap, 0);
+    const Cost cheap = few_units(likely), extra = std::max<Cost>(to_units(unlikely) - cheap, 0);
     gains[label] = output > middle ? -extra : extra;
     least_score += cheap;
   }
@@ -71,7 +80,8 @@ struct Two {
 };
 
 template <class Real, class Phi>
-Cost fill_gains_by_error(const Real* outputs, Label labels, bool probabilities, Cost* gains, Phi phi) {
+CONFORMAL_INLINED Cost fill_gains_by_error(const Real* outputs, Label labels, bool probabilities, Cost* gains,
+                                           Phi phi) {
   if (probabilities) {
     return fill_gains(outputs, labels, 0.5, gains, [=](double p) {
       const double small = p < 0.5 ? p : 1 - p, large = p < 0.5 ? 1 - p : p;
@@ -84,29 +94,39 @@ Cost fill_gains_by_error(const Real* outputs, Label labels, bool probabilities, 
   });
 }
 
-}  // namespace detail
-
-// Fills `gains` without mu's diagonal, and returns the least score.
 template <class Real>
-CONFORMAL_VECTORISED Cost gains_of_outputs(const Real* outputs, Label labels, Loss loss, Cost* gains) {
+CONFORMAL_INLINED Cost gains_of_outputs(const Real* outputs, Label labels, Loss loss, Cost* gains) {
   if (loss.power == 0 && !loss.probabilities) {
     // Softplus, because the sigmoid of a large logit is exactly 1.
-    return detail::fill_gains(outputs, labels, 0, gains, [](double logit) {
+    return fill_gains(outputs, labels, 0, gains, [](double logit) {
       const double likely = log_one_plus(exp_negative(-std::abs(logit)));
-      return detail::Two{likely, likely + std::abs(logit)};
+      return Two{likely, likely + std::abs(logit)};
     });
   }
   // Each phi gets the error and 1 - error, both at full precision.
-  const auto with = [&](auto phi) {
-    return detail::fill_gains_by_error(outputs, labels, loss.probabilities, gains, phi);
-  };
-  if (loss.power == 0) return with([](double, double rest) { return -log_positive(rest); });
-  if (loss.power == 1) return with([](double error, double) { return error; });
-  if (loss.power == 2) return with([](double error, double) { return error * error; });
-  return with([power = loss.power](double error, double) {
+  if (loss.power == 0)
+    return fill_gains_by_error(outputs, labels, loss.probabilities, gains,
+                               [](double, double rest) { return -log_positive(rest); });
+  if (loss.power == 1)
+    return fill_gains_by_error(outputs, labels, loss.probabilities, gains, [](double error, double) { return error; });
+  if (loss.power == 2)
+    return fill_gains_by_error(outputs, labels, loss.probabilities, gains,
+                               [](double error, double) { return error * error; });
+  return fill_gains_by_error(outputs, labels, loss.probabilities, gains, [power = loss.power](double error, double) {
     const double cost = exp_negative(power * log_positive(error));
     return error > 0 ? cost : 0;
   });
+}
+
+}  // namespace detail
+
+// Fills `gains` without mu's diagonal, and returns the least score.
+CONFORMAL_VECTORISED inline Cost gains_of_floats(const float* outputs, Label labels, Loss loss, Cost* gains) {
+  return detail::gains_of_outputs(outputs, labels, loss, gains);
+}
+
+CONFORMAL_VECTORISED inline Cost gains_of_doubles(const double* outputs, Label labels, Loss loss, Cost* gains) {
+  return detail::gains_of_outputs(outputs, labels, loss, gains);
 }
 
 // Moves mu's diagonal into the gains, and returns how far that lifts the least score.
@@ -133,8 +153,8 @@ struct Outputs {
     const Label labels = mu.labels();
     costs.gains.resize(labels);
     Cost* out = costs.gains.data();
-    if (floats) costs.least_score = gains_of_outputs(floats + row * labels, labels, loss, out);
-    if (doubles) costs.least_score = gains_of_outputs(doubles + row * labels, labels, loss, out);
+    if (floats) costs.least_score = gains_of_floats(floats + row * labels, labels, loss, out);
+    if (doubles) costs.least_score = gains_of_doubles(doubles + row * labels, labels, loss, out);
     if (gains) {
       const auto capped = [](Cost cost) { return std::clamp(cost, -kMaxCost, kMaxCost); };
       std::transform(gains + row * labels, gains + (row + 1) * labels, out, capped);

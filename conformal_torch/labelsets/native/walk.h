@@ -21,8 +21,17 @@ struct Extensions {
   bool all_are_members;
 };
 
+// The same for a node whose children have none of their own, so that it needs no list: its parent's candidates, each
+// with what its pair with the node's last label adds. Most members are found here.
+struct Leaves {
+  Cost score;  // Of the current combination, with the size cost of one more label.
+  std::span<const Candidate> candidates;
+  const Cost* pairs;
+  const Label* label_of_rank;
+};
+
 // A visitor has a `threshold`, which it may lower, and is told `enter(label)`, `leave()`, `offer(label, score)` for
-// one combination and `offer(Extensions)` for several. `Collector` and `Counter` are the two.
+// one combination, and `offer(Extensions)` or `offer(Leaves)` for several. `Collector` and `Counter` are the two.
 class Walk {
  public:
   explicit Walk(const Interactions& mu) : mu_(mu), pairs_(mu) {}
@@ -82,12 +91,19 @@ class Walk {
         debt = capped_sum(debt, cost_off(cost));
       }
       if (room < 0) continue;
-      const uint32_t kept = keep_affordable(later, scanned, pairs, crowding, room, list);
-
-      const Frame child{visitor.threshold - room, frame.end, frame.end + kept, debt > 0};
+      const auto two_fit = [&](const Candidate* two) {
+        return cost_on(least[two[0].rank]) + cost_on(least[two[1].rank]) <= room;
+      };
       visitor.enter(labels_[chosen.rank]);
+      if (debt == 0 && (scanned < 2 || !two_fit(later))) {
+        visitor.offer(Leaves{visitor.threshold - room + crowding, {later, scanned}, pairs, labels_.begin()});
+        visitor.leave();
+        continue;
+      }
+      const uint32_t kept = keep_affordable(later, scanned, pairs, crowding, room, list);
+      const Frame child{visitor.threshold - room, frame.end, frame.end + kept, debt > 0};
       visitor.offer(Extensions{child.bound + debt, {list, kept}, labels_.begin(), debt == 0});
-      if (kept > 1 && cost_on(least[list[0].rank]) + cost_on(least[list[1].rank]) <= room) {
+      if (kept > 1 && two_fit(list)) {
         frames_.push_back(child);
       } else {
         visitor.leave();
@@ -174,6 +190,12 @@ struct Counter {
     if (extensions.all_are_members) return add(std::ssize(extensions.candidates));
     const auto fits = [&](const Candidate& each) { return extensions.score + each.cost <= threshold; };
     add(std::ranges::count_if(extensions.candidates, fits));
+  }
+  void offer(const Leaves& leaves) {
+    const Cost room = threshold - leaves.score;
+    int64_t members = 0;
+    for (const Candidate& each : leaves.candidates) members += each.cost + leaves.pairs[each.column] <= room;
+    add(members);
   }
 
  private:
