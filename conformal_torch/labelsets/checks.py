@@ -73,13 +73,13 @@ def checked_outputs(preds: Array, n_labels: int, inputs: str | None, *, copy: bo
     if preds.layout != torch.strided:
         raise ValueError("preds is sparse, but must be dense, with an output for every label")
     dtype = torch.float32 if preds.is_floating_point() and preds.element_size() <= 4 else torch.float64
-    outputs = preds.to("cpu", dtype).contiguous()
-    if outputs.numel() == 0:
+    is_shared = preds.is_cpu and preds.dtype == dtype
+    values = (preds if is_shared else preds.to("cpu", dtype)).numpy()
+    # NumPy copies, because it asks for huge pages, which fill several times faster.
+    values = values.copy() if copy and is_shared else np.ascontiguousarray(values)
+    outputs = torch.from_numpy(values)
+    if values.size == 0:
         return outputs
-    if copy and outputs.data_ptr() == preds.data_ptr():
-        # NumPy asks for huge pages, which fill several times faster.
-        outputs = torch.from_numpy(outputs.numpy().copy())
-    values = outputs.numpy()
     smallest = values.min()
     if math.isnan(smallest):
         refuse_rows(outputs.isnan(), "preds has NaN")
@@ -178,10 +178,11 @@ def _ones(target: Tensor, name: str, drop_missing: bool) -> tuple[Tensor, Tensor
 
 
 def _matrix(values: Tensor, name: str, n_labels: int) -> Tensor:
-    if values.shape == (0,):  # An empty list has no second dimension to show.
+    shape = values.shape
+    if shape == (0,):  # An empty list has no second dimension to show.
         return values.reshape(0, n_labels)
-    if values.ndim != 2:
-        raise ValueError(f"{name} has shape {tuple(values.shape)}, but must have shape (rows, {n_labels})")
-    if values.shape[1] != n_labels:
-        raise ValueError(f"{name} has shape {tuple(values.shape)}, but the score was fitted on {n_labels} labels")
+    if len(shape) != 2:
+        raise ValueError(f"{name} has shape {tuple(shape)}, but must have shape (rows, {n_labels})")
+    if shape[1] != n_labels:
+        raise ValueError(f"{name} has shape {tuple(shape)}, but the score was fitted on {n_labels} labels")
     return values

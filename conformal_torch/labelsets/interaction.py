@@ -107,8 +107,9 @@ class InteractionScore(LabelScore, kind="interaction_score"):
         probabilities = self.inputs == "probabilities"
         if not callable(self._phi):
             power = 0.0 if isinstance(self._phi, str) else self._phi
-            unused = np.zeros(len(outputs), np.int64)
-            return PairwiseSearch(self._interactions, outputs.numpy(), unused, probabilities, power)
+            values = outputs.numpy()
+            unused = np.zeros(len(values), np.int64)
+            return PairwiseSearch(self._interactions, values, unused, probabilities, power)
         off, on = _costs_of_function(self._phi, outputs, probabilities)
         cheaper = torch.minimum(off, on)
         rough = cheaper.double().sum(dim=1)  # The integer sum wraps around where this one is out of range.

@@ -34,7 +34,7 @@ class Penalty(Storable, kind="penalty"):
     values: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.float64, device="cpu"))
 
     def __len__(self) -> int:
-        return len(self.diagonal)
+        return self.diagonal.shape[0]
 
     @classmethod
     def never_together(cls, train: LabelLists) -> Self:

@@ -55,6 +55,6 @@ class LabelScore(ClassifierScore):
         return self.region(preds, math.inf).label_probabilities(limit)
 
     def _checked_search(self, preds: Tensor, *, copy: bool) -> Search:
-        if self.n_labels is None:
+        if (n_labels := self.n_labels) is None:
             raise ValueError(f"the {type(self).__name__} is not fitted: call fit(target=...) first")
-        return self._search(self.checked_outputs(preds, self.n_labels, copy=copy))
+        return self._search(self.checked_outputs(preds, n_labels, copy=copy))

@@ -49,8 +49,9 @@ class Minima(NamedTuple):
 
     def bounds(self, thresholds: Tensor) -> tuple[Tensor, Tensor]:
         """bool `[B, c]` twice: the labels in every member, and in some member."""
-        possible = self.on <= thresholds[:, None]
-        return possible & (self.off > thresholds[:, None]), possible
+        limits = thresholds.numpy()[:, None]
+        possible = self.on.numpy() <= limits
+        return torch.from_numpy(possible & (self.off.numpy() > limits)), torch.from_numpy(possible)
 
 
 class LabelProbabilities(NamedTuple):

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -159,7 +159,7 @@ class LabelSets(Region):
         for sets in self._parts(effort):
             lowest = sets._search.minima(sets._thresholds, None, effort)
             parts.append((*lowest.bounds(sets._thresholds), lowest.complete))
-        return LabelBounds(*(self._here(torch.cat(field)) for field in zip(*parts, strict=True)))
+        return LabelBounds(*self._joined(parts))
 
     def label_p_values(self, *, workers: int | None = None, max_steps: int | None = None) -> LabelPValues:
         """Each label's best p-value with it on and with it off. They do not depend on the `alpha` of these sets."""
@@ -185,7 +185,7 @@ class LabelSets(Region):
         self._shape_that_fits("probabilities")
         effort = self._effort(workers, max_steps, _steps_for(limit))
         parts = [sets._search.label_probabilities(limit, effort) for sets in self._parts(effort, limit)]
-        return LabelProbabilities(*(self._here(torch.cat(field)) for field in zip(*parts, strict=True)))
+        return LabelProbabilities(*self._joined(parts))
 
     def explain(self, top: int = 5, *, workers: int | None = None, max_steps: int | None = None) -> list[Explanation]:
         """A summary of each row's set for a person to read, with its `top` best combinations. `print` one."""
@@ -234,10 +234,13 @@ class LabelSets(Region):
 
     @property
     def _thresholds(self) -> Tensor:
-        return self.threshold.cpu().contiguous()
+        return (self.threshold if self.threshold.is_cpu else self.threshold.cpu()).contiguous()
 
     def _here(self, result: Tensor) -> Tensor:
-        return result.to(self.threshold.device)
+        return result if self.threshold.is_cpu else result.to(self.threshold.device)
+
+    def _joined(self, parts: Sequence[tuple[Tensor, ...]]) -> Iterator[Tensor]:
+        return map(self._here, parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True)))
 
     def _size(self, quick: bool, workers: int | None, max_steps: int | None) -> Size:
         effort = self._effort(workers, max_steps, _STEPS_TO_COUNT_BEFORE_ESTIMATING)
