@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.printing import print_header
 from conformal_torch.labelsets.probability_check import are_probabilities
 
-SHAPES = [(2, 1), (2, 5), (2, 40), (4, 2), (4, 12), (10, 1), (10, 5), (30, 2), (30, 12), (100, 1), (100, 4), (500, 2)]
+SHAPES = [(2, 5), (2, 40), (4, 12), (10, 5), (30, 3), (30, 12), (100, 1)]
 
 
 def logits(
@@ -27,10 +27,10 @@ def refused(batches: np.ndarray) -> int:
     return sum(map(are_probabilities, batches[inside]))
 
 
-def main(batches: int = 20_000) -> None:
+def main(batches: int = 30_000) -> None:
     rng = np.random.default_rng(0)
     # Untrained models, whose logits are near 0, are the only ones that come close to a refusal.
-    models = list(itertools.product((0, 0.1, 0.5), (0.03, 0.2, 0.6), (0, 0.9)))
+    models = list(itertools.product((0.1, 0.5), (0.03, 0.2, 0.6), (0, 0.9)))
     print_header("Rows", "Labels", "Logits refused", "For the worst model", "Probabilities refused")
     for shape in SHAPES:
         counts = [refused(logits(rng, batches, shape, *model)) for model in models]

@@ -10,6 +10,7 @@ import scipy.sparse
 import torch
 
 import conformal_torch as ct
+from benchmarks.family_sizes import by_families, random_sets
 from benchmarks.known_sizes import closed_forms, countable, real
 
 
@@ -23,6 +24,25 @@ def test_estimates_are_within_a_quarter_of_closed_forms(known):
     assert not size.exact.item()
     assert math.exp(size.log_size - known.log_size) == pytest.approx(1, abs=0.25)
     assert abs(size.log_size - known.log_size) <= 5 * size.standard_error + 1e-3
+
+
+@pytest.mark.parametrize("method", ["size", "quick_size"])
+def test_the_stated_error_holds_where_families_exclude_each_other(method):
+    five = by_families("five equal families", [[np.zeros(60, int)] * 5], slack=8)
+    assert five.log_size.item() == pytest.approx(math.log(5 * 2.0**60))
+    stated = 0
+    for known in [five, *random_sets(seed=100)]:
+        size = getattr(known.sets, method)()
+        assert abs(size.log_size - known.log_size) <= 5 * size.standard_error + 0.01, known.name
+        assert size.log_size <= known.log_size + 1, known.name
+        stated += bool(size.standard_error < 0.5)
+    assert stated >= 9
+
+
+def test_a_size_that_nothing_vouches_for_is_given_as_a_lower_bound():
+    known = by_families("many families", [[np.zeros(20, int)] * 100], slack=8)
+    size = known.sets.quick_size()
+    assert size.standard_error.isinf() and size.log_size < known.log_size
 
 
 def test_estimates_are_within_a_quarter_of_exact_counts():

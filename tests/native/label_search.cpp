@@ -157,7 +157,29 @@ void check_long_sort(int seed) {
   CHECK(checks >= 4 && std::ranges::is_sorted(sorted, {}, &Record::cost));
 }
 
+// Each size up to a few hundred, and around those where the method changes; with ties, clusters and spread costs.
+void check_sort(int seed) {
+  std::mt19937_64 random(seed);
+  const size_t count = seed < 300 ? seed + 1 : (size_t{1} << (9 + seed % 5)) + seed % 3 - 1;
+  std::vector<Record> records(count), sorted(count);
+  for (size_t index = 0; index < count; ++index) {
+    const auto cost = static_cast<Cost>(random() >> (seed % 4 ? 3 + random() % 61 : 61));
+    records[index] = {cost - 5, 0, static_cast<Label>(index)};
+  }
+  std::vector<Record> expected = records;
+  std::ranges::stable_sort(expected, {}, &Record::cost);
+  Buffer<Cost> scratch;
+  const size_t rank = random() % count;
+  const auto [cost, tied] = cost_at_rank<Record>(records, rank, scratch, [] {});
+  CHECK(cost == expected[rank].cost && expected[rank + 1 - tied].cost == cost);
+  CHECK(tied == rank + 1 || expected[rank - tied].cost < cost);
+  records.resize(2 * count);
+  sort_by_cost(records.data(), count, sorted.data(), [] {});
+  CHECK(std::ranges::equal(sorted, expected, {}, &Record::label, &Record::label));
+}
+
 int main() {
+  for (int seed = 0; seed < 315; ++seed) check_sort(seed);
   check_long_sort(0);
   constexpr int kSmall = 3000, kLarge = 32;
   share_rows(
