@@ -5,13 +5,27 @@ BIN := $(VENV)/bin
 CPP := $(shell find conformal_torch tests -name '*.h' -o -name '*.cpp')
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(filter conformal_torch/%,$(CPP))
 
-.PHONY: demo test lint format
+PYTEST := -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+.PHONY: demo test test-lowest lint format clang
 
 demo: $(VENV)/.train
 	$(BIN)/python -m train.demo
 
-test: lint
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+test:
+	$(MAKE) --jobs=2 lint clang
+	$(BIN)/python $(PYTEST)
+
+# The tests on the lowest versions that pyproject.toml admits, in an environment of their own.
+LOWEST := build/lowest
+test-lowest: clang
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python .ci/lowest_versions.py > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/python -m pip install --constraint $(LOWEST)/constraints.txt --editable '.[dev]'
+	$(LOWEST)/bin/python $(PYTEST)
+
+clang:
+	.ci/install-clang
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
