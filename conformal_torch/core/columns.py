@@ -1,5 +1,6 @@
 """The typed output fields in which a region gives its answers. The writers need nothing else to know of a method."""
 
+import gc
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -69,8 +70,15 @@ def size_columns(log_size: Tensor, exact: Tensor) -> dict[str, Column]:
 
 def records(columns: Mapping[str, Column]) -> list[Record]:
     """Turns fields into one record for each row."""
-    rows = zip(*(column.values for column in columns.values()), strict=True)
-    return [dict(zip(columns, row, strict=True)) for row in rows]
+    # Records are many small lists without cycles, and searching them for garbage would double the time.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        rows = zip(*(column.values for column in columns.values()), strict=True)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def finite(value: float) -> float | None:

@@ -35,6 +35,9 @@ class ErrorLimitPredictor(SeveralThresholds[RegionT]):
     Its first threshold is that of the answers for people, and its second is the cutoff.
     """
 
+    decides = True
+    """The answers are meant for people, so the command's CSV is a review queue."""
+
     _nothing_decided: ClassVar[str]
 
     def __init__(self, score: Score, confidence: float) -> None:

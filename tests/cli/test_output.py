@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import openpyxl
 import pyarrow.parquet as pq
 import pytest
 import tqdm
@@ -89,29 +90,32 @@ def test_no_rows_give_no_answers(run, logits):
     assert run("predict --data none.csv").out == ""
     run("predict --data none.csv -o out.parquet")
     assert pq.read_table("out.parquet").num_rows == 0
+    run("predict --data none.csv -o out.xlsx")
+    assert len(list(openpyxl.load_workbook("out.xlsx").active.values)) == 1
     for command in ("evaluate", "calibrate"):
         assert "has no rows" in run(f"{command} --data none.csv", status=1).err
 
 
-@pytest.mark.parametrize("name", ["out.jsonl", "out.csv", "out.parquet"])
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv", "out.xlsx", "out.parquet"])
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_an_interrupted_run_leaves_the_old_file_and_nothing_else(run, logits, monkeypatch, name, stop, status):
     run("calibrate --data calibration.csv")
-    Path(name).write_text("old")
-    before, records = set(os.listdir()), Request.records
+    run(f"predict --data train.csv -o {name}")
+    old = Path(name).read_bytes()
+    before, columns = set(os.listdir()), Request.columns
 
     def interrupted(self, rows, region):
-        if rows.keys[0] > 100:
+        if (rows.keys > 100).any():
             signal.raise_signal(stop)
-        return records(self, rows, region)
+        return columns(self, rows, region)
 
-    monkeypatch.setattr(Request, "records", interrupted)
+    monkeypatch.setattr(Request, "columns", interrupted)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     try:
         run(f"predict --data test.csv --shard-rows 50 -o {name}", status=status)
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert (Path(name).read_text(), set(os.listdir())) == ("old", before)
+    assert (Path(name).read_bytes(), set(os.listdir())) == (old, before)
 
 
 def test_a_late_bad_row_leaves_no_output(run, logits):
@@ -129,7 +133,12 @@ def test_a_late_bad_row_leaves_no_output(run, logits):
         ("evaluate --data test.csv --report conformal.safetensors", "also an input"),
         ("calibrate --data test.csv --calibration calibration.csv", "not a calibration file"),
         ("predict --data test.csv -o nowhere/out.csv", "does not exist"),
-        ("predict --data test.csv -o out.xlsx", "cannot tell the format"),
+        ("predict --data test.csv -o out.ods", "cannot tell the format"),
+        ("predict --data test.csv --format xlsx", "needs a file"),
+        ("predict --data test.csv -o out.xlsx --limit 3", "neither --limit"),
+        ("predict --data test.csv -o out.txt --keep site", "a format with columns"),
+        ("predict --data test.csv -o out.csv --keep sight", "has no column 'sight'"),
+        ("predict --text hello --keep site", "--text has none"),
         ("predict --data test.csv --format parquet", "needs a file"),
         ("predict --data absent.csv", "no file absent.csv"),
         ("predict --text hello", "needs --model"),
