@@ -3,14 +3,16 @@
 Each row is one trial. A bet multiplies its stake by 1 + λ (α · asserted − wrong) for each row. If more than α of the
 asserted labels are wrong, the stake is expected to shrink, so by Markov's inequality it grows to 1 / δ with a chance of
 at most δ. No factor may be negative, which is why the number of labels that a row asserts has a cap.
+With a cap of one, the sharper binomial tests of selective prediction apply.
 """
 
-import bisect
 import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from conformal_torch.rules import selective_bound
 from conformal_torch.rules.fixed_sequence import passed_runs
 
 MOST_ASSERTED = 32
@@ -19,8 +21,8 @@ MOST_ASSERTED = 32
 _LOG_ODDS = np.arange(36 * 64, -4 * 64 - 1, -1) / 64
 _CUTOFFS = 1 / (1 + np.exp(-_LOG_ODDS))  # Fixed before any row is seen, strictest first.
 _LARGEST_LOSS = 0.9
-# Bolder bets suit rows that assert few labels. Timid ones allow a higher cap. Each has its share of the risk.
-_BETS = {1.0: 0.8, 0.25: 0.1, 3.0: 0.1}
+# The boldness of each bet, with its share of the risk. The timid one allows a higher cap.
+_BETS, _SHARE_OF_ONE_LABEL = {1.0: 0.6, 0.25: 0.1}, 0.3
 # Where testing starts, in log odds above 1 − α, with each start's share of the risk. The evidence peaks at 0 if the
 # probabilities are right. The other starts are for if they are not.
 _STARTS = {16: 0.04, 6: 0.04, 2: 0.1, 0: 0.75, -2: 0.07}
@@ -40,7 +42,8 @@ def assertion(probability: np.ndarray, wrong: np.ndarray, alpha: float, risk: fl
     """
     joins_at = np.searchsorted(-_CUTOFFS, -probability, side="right")  # The first cutoff that each label is above.
     gains = np.cumsum(alpha - wrong, axis=1)
-    found, most = Assertion(math.inf, 0), 0
+    cutoff = _one_label_cutoff(probability[:, 0], wrong[:, 0], alpha, _SHARE_OF_ONE_LABEL * risk)
+    found, most = Assertion(cutoff, int(cutoff < math.inf)), int((probability[:, 0] > cutoff).sum())
     for boldness, share in _BETS.items():
         bet, cap = _bet(len(probability), alpha, risk, boldness)
         steps = np.diff(np.log1p(bet * gains[:, :cap]), axis=1, prepend=0)
@@ -52,15 +55,15 @@ def assertion(probability: np.ndarray, wrong: np.ndarray, alpha: float, risk: fl
 
 
 def flawless_rows_needed(alpha: float, risk: float) -> int:
-    """Gives the fewest rows that, with one sure and true label each, show an error below `alpha`."""
+    """Gives a number of rows that, with one true label each, show an error below `alpha`."""
+    return selective_bound.flawless_rows_needed(alpha, _SHARE_OF_ONE_LABEL * risk)
 
-    def enough(n: int) -> bool:
-        return any(
-            n * math.log1p(alpha * _bet(n, alpha, risk, boldness)[0]) >= -math.log(share * _STARTS[0] * risk)
-            for boldness, share in _BETS.items()
-        )
 
-    return bisect.bisect(range(1, 2**62), False, key=enough) + 1
+def _one_label_cutoff(probability: np.ndarray, wrong: np.ndarray, alpha: float, risk: float) -> float:
+    order = np.lexsort((~wrong, -probability))
+    ranked = (torch.from_numpy(each[order].astype(np.float64)) for each in (probability, wrong))
+    # A label with no probability at all is never asserted.
+    return max(selective_bound.acceptance_cutoff(next(ranked), next(ranked), alpha, risk), 0.0)
 
 
 def _bet(n: int, alpha: float, risk: float, boldness: float) -> tuple[float, int]:
