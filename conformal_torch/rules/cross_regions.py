@@ -13,6 +13,7 @@ from conformal_torch.core.groups import Group
 from conformal_torch.core.inputs import Array, as_tensor
 from conformal_torch.core.region import Region, Size
 from conformal_torch.core.score import Score
+from conformal_torch.labelsets.classifier_score import ClassifierScore
 
 _VALUES_PER_CHUNK = 1 << 22
 
@@ -66,7 +67,10 @@ class FoldOutputs:
         """One fold's regions for `rows`, which may repeat."""
         features = self.features[fold]
         chosen = None if features is None else features[rows]
-        return self.fold_scores[fold].region(self.preds[fold][rows], thresholds, features=chosen)
+        score = copy.copy(self.fold_scores[fold])
+        if isinstance(score, ClassifierScore):
+            score._assumes_logits = False  # These outputs were checked, and repeats would look like more evidence.
+        return score.region(self.preds[fold][rows], thresholds, features=chosen)
 
 
 @dataclass(frozen=True)

@@ -61,3 +61,10 @@ def test_cross_conformal_prediction_leaves_unknown_rows_out():
     predictor = ct.CrossConformalPredictor(score(drop_missing=True))
     regions = predictor.calibrate(logits, target, folds=torch.arange(100) % 2).predict([logits, logits])
     assert predictor.n_calibration == 99 and regions.known(target).tolist() == [False] + [True] * 99
+
+
+def test_cross_conformal_bounds_do_not_take_two_mild_logits_for_probabilities():
+    logits, target = (each[:, :1] for each in rows(2000))
+    predictor = ct.CrossConformalPredictor(ct.InteractionScore(mu=torch.zeros(1, 1)))
+    regions = predictor.calibrate(logits, target, folds=torch.arange(2000) % 2).predict([[[0.1], [0.9]]] * 2)
+    assert regions.bounds()[1].all()
