@@ -1,6 +1,6 @@
 """`python -m train.demo`: trains, calibrates, predicts and evaluates on generated text, then on generated numbers.
 
-Each step prints the command that it runs. They run in this process, so that torch is imported once.
+It ends with a review queue. Each step prints the command that it runs. They run in this process, so that torch is imported once.
 """
 
 import argparse
@@ -53,6 +53,19 @@ def regression_demo(folder: Path, overrides: Sequence[str] = ()) -> None:
         _command("evaluate", *calibration, "--data", splits / "test.parquet", "--report", folder / f"{score}.html")
 
 
+def review_demo(folder: Path) -> None:
+    """A review queue of tickets, from the model that `text_demo` left in `folder`."""
+    splits, use = folder / "splits", ("--model", folder / "model", "--calibration", folder / "selective.safetensors")
+    _heading("7. Decide: accept the tickets that can be trusted, with at most 5% of them wrong, and queue the others")
+    _command(
+        *("calibrate", *use, "--rule", "selective", "--alpha", "0.05", "--score", "learned"),
+        *("--train", splits / "train.jsonl", "--fit", splits / "validation.jsonl"),
+        *("--data", splits / "calibration.jsonl"),
+    )
+    _command("predict", *use, "--data", splits / "test.jsonl", "--keep", "text", "--output", folder / "queue.xlsx")
+    _command("predict", *use, "--queue", *(word for text in _TICKETS for word in ("--text", text)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m train.demo", description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("runs"), help="where the results go (default: runs)")
@@ -62,7 +75,9 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     text_demo(folder / "demo")
     regression_demo(folder / "synthetic")
-    _heading(f"Done. Open {folder / 'demo' / 'report.html'} in a browser, and see docs/training.md for your own data.")
+    review_demo(folder / "demo")
+    results = " and ".join(str(folder / "demo" / name) for name in ("queue.xlsx", "report.html"))
+    _heading(f"Done. Open {results}, and see docs/training.md for your own data.")
 
 
 def _train(config: str, folder: Path, overrides: Sequence[str]) -> None:
