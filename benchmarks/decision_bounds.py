@@ -1,6 +1,6 @@
 """Simulates how often a calibration breaks its error limit, on sources whose true error rates are known exactly.
 
-Run `python -m benchmarks.decision_bounds`. It takes about half a minute.
+Run `python -m benchmarks.decision_bounds`. It takes about a minute.
 """
 
 from collections.abc import Callable

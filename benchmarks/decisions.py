@@ -1,6 +1,6 @@
 """What the rules that decide achieve on real outputs, over repeated halvings of the calibration and test rows.
 
-Run `python -m benchmarks.decisions`. It takes under a minute.
+Run `python -m benchmarks.decisions`. It takes about a minute.
 """
 
 import warnings

@@ -14,7 +14,7 @@ from conformal_torch.core.packed import Lists, Names
 Record = dict[str, Any]
 """One row's answer. It holds JSON values only, so what is infinite is None."""
 
-_LARGEST_EXACT_FLOAT = 2**53
+_LARGEST_EXACT_FLOAT, _LARGEST_ROUND_TRIP = 2**53, 2**39
 _LOG_LARGEST_FLOAT = 709.0
 
 
@@ -46,7 +46,8 @@ class Column:
     def of(cls, values: Tensor) -> Self:
         """Makes a field of flags or of numbers from a `[B]` tensor."""
         if values.is_floating_point():
-            return cls(float, list(map(finite, values.tolist())))
+            numbers = values.tolist()
+            return cls(float, numbers if values.isfinite().all() else list(map(finite, numbers)))
         return cls(bool if values.dtype.itemsize == 1 else float, values.tolist())
 
     @classmethod
@@ -91,6 +92,6 @@ def _count(log: float) -> int | float | None:
         return None
     count = round(math.exp(log))
     # The only large sizes that are exact are powers of two, whose last digits a log has lost.
-    if count and math.isclose(count, power := 2 ** round(math.log2(count)), rel_tol=1e-12):
+    if count > _LARGEST_ROUND_TRIP and math.isclose(count, power := 2 ** round(math.log2(count)), rel_tol=1e-12):
         count = power
     return count if count < _LARGEST_EXACT_FLOAT else float(count)  # Many JSON readers refuse a longer integer.

@@ -138,7 +138,10 @@ def _write_parquet(pieces: Iterable[Any], path: Path, types: Mapping[str, Any]) 
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    with pq.ParquetWriter(path, schema := _schema(types)) as writer:
+    # Nobody filters by the least and the greatest entry of a list, and finding them takes a fifth of the time.
+    flat = [field for field, kind in types.items() if isinstance(kind, type)]
+    flat += [f"{field}.{name}" for field, kind in types.items() if isinstance(kind, dict) for name in kind]
+    with pq.ParquetWriter(path, schema := _schema(types), write_statistics=flat) as writer:
         for piece in pieces:
             stored = isinstance(piece, str)
             writer.write_batch(pa.ipc.read_record_batch(base64.b64decode(piece), schema) if stored else piece)

@@ -17,7 +17,7 @@ from conformal_torch.core.console import say
 from conformal_torch.io.spreadsheet_cells import MOST_ROWS, Cells, fitted, header, is_formula
 
 _CREATOR = "conformal-torch"
-_NARROWEST, _WIDEST = 10, 80
+_NARROWEST, _WIDEST = 8, 80
 # XML has no way to hold these characters, so workbooks spell them out. A text that looks spelled out is protected.
 _ESCAPED = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _SAVED_BY_US = re.compile(rf"<cp:lastModifiedBy[^>]*>{_CREATOR}<".encode())
@@ -64,7 +64,8 @@ class _Sheet:
         self._sheet.freeze_panes = "B2"
         for place, name in enumerate(names):
             lengths = sorted(len(str(row[place])) for row in sample) or [0]
-            width = max(len(name) + 4, lengths[len(lengths) * 9 // 10] + 2, _NARROWEST)
+            # With room for the filter's button, and for a wider font where Calibri is missing.
+            width = 1.25 * max(len(name) + 3, lengths[len(lengths) * 9 // 10] + 1, _NARROWEST)
             self._sheet.column_dimensions[get_column_letter(place + 1)].width = min(width, _WIDEST)
         self.rows = 0
         self.append(names, "Column name")

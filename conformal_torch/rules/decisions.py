@@ -1,5 +1,6 @@
 """The answer of selective prediction, and its promise."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,6 +14,8 @@ from conformal_torch.labelsets.search import LabelProbabilities
 from conformal_torch.labelsets.sets import LabelSets
 from conformal_torch.rules.error_limit import ErrorLimitPromise
 from conformal_torch.rules.label_boxes import row_index, true_labels
+
+_CONFIDENCE_LINE = re.compile(r"\nConfidence .*")
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,8 @@ class Decisions(Region):
 
     def describe(self, options: AnswerOptions) -> list[str]:
         guesses = Column.labels(self.best, options.names).values
-        deferred = iter(self.sets[~self.accepted].describe(options))
+        # On the adaptive scale every best guess has a credibility of 1, which would read as praise.
+        deferred = (_CONFIDENCE_LINE.sub("", text) for text in self.sets[~self.accepted].describe(options))
         return [
             f"{text_line('Decision', ['accept' if accepted else 'review'])}\n{text_line('Best guess', guess)}"
             + ("" if accepted else f"\n{next(deferred)}")

@@ -58,7 +58,8 @@ def test_a_selective_queue_says_what_the_answers_say(run, sharp):
             assert (line["decision"], int(line["priority"])) == (
                 ("accept", 0) if answer["accepted"] else ("review", doubt)
             )
-    assert "Decision    review" in run("predict --data new.csv --format text").out
+    text = run("predict --data new.csv --format text").out
+    assert text.count("Decision    review") == text.count("Possible") == 60 - accepted and "credibility" not in text
 
 
 def test_a_precision_queue_has_the_labels_to_check(run, sharp):
