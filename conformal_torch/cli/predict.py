@@ -18,7 +18,7 @@ from conformal_torch.core.region import Region
 from conformal_torch.core.request import Request
 from conformal_torch.core.rows import Rows, strings
 from conformal_torch.io.layout import Layout
-from conformal_torch.io.options import TableOptions
+from conformal_torch.io.options import TableOptions, TextReader
 from conformal_torch.io.paths import check_destination, check_source, name_of
 from conformal_torch.io.review_queue import QueueRequest
 from conformal_torch.io.row_reader import Shard, open_rows
@@ -26,7 +26,6 @@ from conformal_torch.io.spreadsheet_cells import header
 from conformal_torch.io.tables.cells import as_text
 from conformal_torch.io.writers import check_format, encode, format_of, write
 from conformal_torch.models.calibrated import Calibrated, ModelOptions, load_calibrated
-from conformal_torch.models.text import TextModel
 
 _HEADING_WIDTH = 100
 _SPREADSHEETS = ("csv", "xlsx")
@@ -65,10 +64,8 @@ def run(arguments: Namespace) -> None:
             say(f"{name_of(arguments.data)} has no rows")
             return
 
-        columns = reader.layout.feature_columns
-        features = None if columns is None else torch.from_numpy(reader.first.numbers(columns)[:0])
         folder = shard_folder(arguments, arguments.output, loaded)
-        types = _field_types(request, features)
+        types = _field_types(request, reader.no_features())
         kept_names = [] if arguments.keep is None else _kept_names(reader.table.select(arguments.keep), types)
 
         def work(shard: Shard) -> Answers:
@@ -163,7 +160,7 @@ def _settle_output(arguments: Namespace) -> None:
         raise ValueError("a review queue lists no combinations, so it takes neither --limit nor --explain")
 
 
-def _text_rows(model: TextModel, known: Layout, arguments: Namespace) -> Rows:
+def _text_rows(model: TextReader, known: Layout, arguments: Namespace) -> Rows:
     texts = list(map(as_text, arguments.text))
     if not all(texts):
         raise ValueError("--text is empty")
