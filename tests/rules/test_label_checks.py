@@ -67,4 +67,4 @@ def test_cross_conformal_bounds_do_not_take_two_mild_logits_for_probabilities():
     logits, target = (each[:, :1] for each in rows(2000))
     predictor = ct.CrossConformalPredictor(ct.InteractionScore(mu=torch.zeros(1, 1)))
     regions = predictor.calibrate(logits, target, folds=torch.arange(2000) % 2).predict([[[0.1], [0.9]]] * 2)
-    assert regions.bounds()[1].all()
+    assert torch.equal(regions.bounds()[1][:, 0], regions.contains([[1], [1]]))
