@@ -87,6 +87,8 @@ def measure(request: Request, rows: Rows, *, with_examples: bool) -> Tally:
     scores = predictor.scores(rows.preds, rows.target, features=rows.features)
     p_values = predictor.p_value_of_scores(scores, groups=groups) if predictor.covers_by_p_value else None
     tally.update(outcomes, rows.groups, p_values)
+    lowest = predictor.lowest_thresholds(rows.preds, rows.features) if request.non_empty else None
+    tally.update_side_shares(predictor.side_shares(scores, alpha=request.alpha, groups=groups, lowest=lowest))
     size = region.promise.size(region)
     tally.update_sizes(size.log_size, size.exact, region.threshold, outcomes)
     if predictor.score.task == "labels":

@@ -36,6 +36,19 @@ class Level:
 
 
 @dataclass(frozen=True)
+class MeasuredShare:
+    """A share that the rule reports beside its main promise, with its 95% interval."""
+
+    name: str
+    title: str
+    rows: int
+    value: float
+    interval: tuple[float, float]
+    promised: float | None
+    """What the share is promised to reach on average, if anything."""
+
+
+@dataclass(frozen=True)
 class Example:
     """One row, with its truth and its answer. Its region and its target are batches of one."""
 
@@ -67,6 +80,8 @@ class Evaluation:
     """The names of the labels or the targets."""
     alpha: float
     rows: int
+    """The rows that the promise speaks of, such as the accepted ones."""
+    all_rows: int
     calibration_rows: int
     coverage: float
     interval: tuple[float, float]
@@ -75,6 +90,8 @@ class Evaluation:
     """The range of chance, which holds 95% of measured coverages when the guarantee applies."""
     below_level: bool
     """Whether chance explains so low a coverage less than once in 100 times."""
+    side_shares: list[MeasuredShare]
+    """What else the rule promises or achieves, such as the coverage of the rows that it defers."""
     size: SizeSummary
     levels: list[Level]
     by_group: list[Slice]

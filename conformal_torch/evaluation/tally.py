@@ -1,7 +1,8 @@
 """Counts what an evaluation needs, in a form that adds up over batches and ranks and does not grow with the rows."""
 
+import json
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from conformal_torch import methods
 from conformal_torch.core.chance import coverage_interval, effective_calibration_rows
+from conformal_torch.core.level import exact_alpha
 from conformal_torch.core.predictor import Predictor
-from conformal_torch.core.promise import Outcomes
-from conformal_torch.evaluation.result import Evaluation, Level, Slice
+from conformal_torch.core.promise import Outcomes, SideShare
+from conformal_torch.evaluation.result import Evaluation, Level, MeasuredShare, Slice
 from conformal_torch.evaluation.sizes import SizeDistribution, size_text
 
 _EXAMPLES = 10
@@ -45,6 +47,11 @@ class Tally:
         if p_values is not None:
             # Rounding up leaves "p > α" as it is for every α in thousandths.
             self.count("p_value", (p_values.nan_to_num() * 1000 - 1e-9).ceil() / 1000, outcomes)
+
+    def update_side_shares(self, shares: Mapping[str, SideShare]) -> None:
+        """Adds a batch's `Predictor.side_shares`."""
+        for name, share in shares.items():
+            self.count("side", json.dumps([name, share.title, share.alpha]), share.outcomes)
 
     def update_sizes(self, log_size: Tensor, exact: Tensor, threshold: Tensor, outcomes: Outcomes) -> None:
         """Adds the sizes of a batch's regions."""
@@ -98,11 +105,13 @@ class Tally:
             names=names,
             alpha=alpha,
             rows=whole.rows,
+            all_rows=int(self.sums["all"][""][0]),
             calibration_rows=predictor.n_calibration,
             coverage=whole.coverage,
             interval=whole.interval,
             expected=(chance.low, chance.high),
             below_level=whole.coverage < chance.alarm,
+            side_shares=[_side_share(key, sums) for key, sums in self.sums.get("side", {}).items()],
             size=sizes.summary(promise.size_unit(task), self.whole_space),
             levels=[
                 Level(level, each.coverage, promise.chance(max(each.rows, 1), noise_rows, level)[1:])
@@ -157,6 +166,13 @@ def _slice(name: str, sums: Sums) -> Slice:
     if not rows:
         return Slice(name, 0, float("nan"), (0.0, 1.0))
     return Slice(name, int(rows), covered / weight, coverage_interval(covered / weight * rows, rows))
+
+
+def _side_share(key: str, sums: Sums) -> MeasuredShare:
+    (name, title, alpha), found = json.loads(key), _slice("", sums)
+    return MeasuredShare(
+        name, title, found.rows, found.coverage, found.interval, alpha and float(1 - exact_alpha(alpha))
+    )
 
 
 def _worst_first(sums: dict[str, Sums]) -> list[Slice]:

@@ -6,7 +6,7 @@ from conformal_torch.core import reuse
 from conformal_torch.evaluation.sizes import size_text
 
 if TYPE_CHECKING:
-    from conformal_torch.evaluation.result import Evaluation, Slice
+    from conformal_torch.evaluation.result import Evaluation, MeasuredShare, Slice
 
 _WIDEST_CONVINCING = 0.1
 _SLICES_SHOWN = 5
@@ -14,8 +14,10 @@ _VERDICTS = {"below": "significantly below it", "low": "low, perhaps by chance: 
 
 
 def verdict_of(result: "Evaluation") -> str:
-    """Gives `below`, `warned`, `low`, `few` or `holds`, whichever applies first."""
+    """Gives `nothing`, `below`, `warned`, `low`, `few` or `holds`, whichever applies first."""
     least = result.expected[0]
+    if not result.rows:
+        return "nothing"
     if result.below_level:
         return "below"
     if result.warnings:
@@ -29,7 +31,7 @@ def verdict_of(result: "Evaluation") -> str:
 def warnings_of(result: "Evaluation", repeats: int) -> list[str]:
     """Words what is wrong. `repeats` is how many rows are in the calibration's sample of its own."""
     found, table = [], result.predictor.usage.table
-    if table is not None and (share := reuse.used_share(repeats, result.rows, table["sample"])) is not None:
+    if table is not None and (share := reuse.used_share(repeats, result.all_rows, table["sample"])) is not None:
         advice = f"Evaluate on other rows{', or calibrate with --hold-out 0.25' if 'seed' in table else ''}."
         if table["hold_out"]:
             advice = "If the table was sorted, or rows were inserted or deleted, calibrate on it again."
@@ -38,7 +40,7 @@ def warnings_of(result: "Evaluation", repeats: int) -> list[str]:
             f"{which} were used to train, fit or calibrate. Such rows are covered by construction, so their coverage "
             f"says nothing. {advice}"
         )
-    if result.predictor.score.task == "labels" and result.rows and not result.by_label:
+    if result.predictor.score.task == "labels" and result.rows == result.all_rows and not result.by_label:
         found.append("No row has a label. If their column is another, name it with --label-column.")
     if result.below_level:
         found.append(
@@ -48,8 +50,8 @@ def warnings_of(result: "Evaluation", repeats: int) -> list[str]:
         )
     if result.size.whole_space:
         found.append(
-            f"{round(result.size.whole_space * result.rows):,} of {result.rows:,} rows got the whole space, for lack "
-            "of calibration rows. They count as covered, but their answers say nothing."
+            f"{round(result.size.whole_space * result.all_rows):,} of {result.all_rows:,} rows got the whole space, "
+            "for lack of calibration rows. They count as covered, but their answers say nothing."
         )
     return found
 
@@ -60,16 +62,30 @@ def summary_of(result: "Evaluation") -> str:
     verdict = _VERDICTS["below" if result.below_level else "low"] if result.coverage < least else None
     mean, high_size = size_text(size.log_mean), size_text(size.log_percentile_90)
     chance = f"{100 * (1 - result.alpha):g}%, which chance spreads from {least:.1%} to {most:.1%}"
-    lines = [
-        ("Rows", f"{result.rows:,}, after calibrating {result.method} on {result.calibration_rows:,}"),
-        (result.measure, f"{result.coverage:.1%} (95% interval {low:.1%} to {high:.1%})"),
+    among = f" in the {result.rows:,} rows that count" if result.rows < result.all_rows else ""
+    promised = [
+        (result.measure, f"{result.coverage:.1%}{among} (95% interval {low:.1%} to {high:.1%})"),
         ("Guarantee", f"{chance}: {verdict or 'no sign that it is broken'}"),
+    ]
+    lines = [
+        ("Rows", f"{result.all_rows:,}, after calibrating {result.method} on {result.calibration_rows:,}"),
+        *(promised if result.rows else [(result.measure, "not measured, because no row counts")]),
+        *(("" if place else "Also", _side_text(each)) for place, each in enumerate(result.side_shares)),
         ("Size", f"median {size.median_text}, mean {mean}, 90th percentile {high_size} ({size.unit})"),
     ]
     shares = (("Empty", size.empty), ("Estimated", size.estimated))
     lines += [(title, f"{share:.1%} of rows") for title, share in shares if share]
     lines += _worst("Worst groups", result.by_group) + _worst("Worst labels", result.by_label)
     return "\n".join(f"{title:<14}{text}" for title, text in lines)
+
+
+def _side_text(share: "MeasuredShare") -> str:
+    if not share.rows:
+        return f"{share.title}: no such rows"
+    promised = "" if share.promised is None else f", promised {100 * share.promised:g}% on average"
+    return (
+        f"{share.title}: {share.value:.1%} (95% interval {share.interval[0]:.1%} to {share.interval[1]:.1%}){promised}"
+    )
 
 
 def _worst(title: str, slices: list["Slice"]) -> list[tuple[str, str]]:

@@ -13,6 +13,8 @@ def percent(share: float) -> str:
     >>> percent(0.9071), percent(0.99999)
     ('90.7%', '>99.9%')
     """
+    if math.isnan(share):
+        return "–"
     return ">99.9%" if 0.9995 <= share < 1 else "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 
 
