@@ -1,13 +1,13 @@
 """Measures rows into a tally, and completes the tally's result with warnings and example rows."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import cache, partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from conformal_torch.core import reuse
 from conformal_torch.core.columns import AnswerOptions
@@ -16,12 +16,20 @@ from conformal_torch.core.groups import group_names
 from conformal_torch.core.inputs import Array, as_tensor
 from conformal_torch.core.level import exact_alpha
 from conformal_torch.core.predictor import Predictor
+from conformal_torch.core.promise import Outcomes
 from conformal_torch.core.request import Request
 from conformal_torch.core.rows import Rows, strings
+from conformal_torch.core.settings import whole_number
+from conformal_torch.evaluation import kept_rows
+from conformal_torch.evaluation.other_labels import counting_other_labels, has_other_labels
+from conformal_torch.evaluation.replay import LONGEST_DELAY, replay, starting_point
 from conformal_torch.evaluation.result import Evaluation, Example
-from conformal_torch.evaluation.tally import Tally, drawn_examples
-from conformal_torch.evaluation.verdict import warnings_of
+from conformal_torch.evaluation.sizes import SizeDistribution, SizeSummary
+from conformal_torch.evaluation.tally import Tally
+from conformal_torch.evaluation.usefulness import count_guesses
+from conformal_torch.evaluation.verdict import reuse_warnings, warnings_of
 from conformal_torch.labelsets.checks import dense_or_coo
+from conformal_torch.rules.stored_alarm import StoredAlarm
 
 SETS_IN_AN_EXAMPLE = 5
 _OTHER_LEVELS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
@@ -36,10 +44,13 @@ def evaluate(
     features: Array | None = None,
     groups: Array | None = None,
     non_empty: bool = False,
+    replay_delay: int | None = None,
 ) -> Evaluation:
     """Measures a calibrated predictor on rows that it has not seen, as `conformal-torch evaluate` does.
 
-    `groups` are reported apart, whether or not the predictor was calibrated with them.
+    `groups` are reported apart, whether or not the predictor was calibrated with them. Give the rows in the order
+    of their arrival, if they have one. With `replay_delay`, they are also replayed through an `OnlinePredictor` that
+    gets each label so many rows late.
 
     >>> import conformal_torch as ct
     >>> errors = torch.randn(3, 500, 2, generator=torch.Generator().manual_seed(0))
@@ -51,6 +62,9 @@ def evaluate(
     """
     if not isinstance(predictor, Predictor):
         raise ValueError(f"predictor must be a calibrated predictor, got a {type(predictor).__name__}")
+    given = {"preds": preds, "target": target, "features": features, "groups": groups}
+    predictor._match(given)
+    preds, target, features, groups = given.values()
     if predictor.needs_several_models and isinstance(preds, list | tuple):
         preds = torch.stack([as_tensor(each, "preds") for each in preds], dim=1)
     preds = as_tensor(preds, "preds")
@@ -70,78 +84,142 @@ def evaluate(
     names = predictor.output_names or list(map(str, range(width)))
     level = predictor.alpha if alpha is None else float(exact_alpha(alpha))
     request = Request(predictor, level, non_empty, AnswerOptions(names, SETS_IN_AN_EXAMPLE))
-    return conclude(measure(request, rows, with_examples=True), request)
+    total = new_tally(request, replay_delay)
+    total.merge(measure(request, rows, with_examples=True, to_replay=replay_delay is not None))
+    return conclude(total, request, replay_delay=replay_delay)
 
 
-def measure(request: Request, rows: Rows, *, with_examples: bool) -> Tally:
-    """Tallies one batch of rows that have their targets."""
+def new_tally(request: Request, replay_delay: int | None = None) -> Tally:
+    """Gives the tally into which those of `measure` are merged in order. It raises if a replay is impossible."""
+    if replay_delay is not None:
+        whole_number(replay_delay, "the delay of a replay", 0, LONGEST_DELAY)
+        starting_point(request)
+    return Tally(alarm=StoredAlarm(request.predictor, with_labels=True))
+
+
+def measure(
+    request: Request, rows: Rows, *, with_examples: bool, show_text: bool = False, to_replay: bool = False
+) -> Tally:
+    """Tallies one batch of rows that have their targets. The tally holds texts only with `show_text`."""
     tally, predictor, groups = Tally(), request.predictor, request.groups(rows)
     if not len(rows):
         return tally
     if table := predictor.usage.table:
         tally.repeats = reuse.repeats(rows, table["sample"])
     target = predictor.score.answer_target(rows.target, request.n_outputs)
-    rows = replace(rows, target=as_tensor(target, "target").to(rows.target.device))
+    as_given, rows = rows, replace(rows, target=as_tensor(target, "target").to(rows.target.device))
     region = request.region(rows)
-    outcomes = region.promise.outcomes(region, rows.target)
+    outcomes = counting_other_labels(region.promise.outcomes(region, rows.target), rows, region.promise.name)
     scores = predictor.scores(rows.preds, rows.target, features=rows.features)
-    p_values = predictor.p_value_of_scores(scores, groups=groups) if predictor.covers_by_p_value else None
+    p_values = None
+    if predictor.covers_by_p_value:
+        p_values = predictor.p_value_of_scores(scores, groups=groups)
+        p_values[torch.from_numpy(has_other_labels(rows))] = 0
     tally.update(outcomes, rows.groups, p_values)
     lowest = predictor.lowest_thresholds(rows.preds, rows.features) if request.non_empty else None
-    tally.update_side_shares(predictor.side_shares(scores, alpha=request.alpha, groups=groups, lowest=lowest))
+    shares = predictor.side_shares(scores, alpha=request.alpha, groups=groups, lowest=lowest).items()
+    tally.update_side_shares(
+        {name: each._replace(outcomes=counting_other_labels(each.outcomes, rows, name)) for name, each in shares}
+    )
     size = region.promise.size(region)
     tally.update_sizes(size.log_size, size.exact, region.threshold, outcomes)
     if predictor.score.task == "labels":
         tally.count("label", *region.promise.label_outcomes(region, rows.target, outcomes))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConformalWarning)  # Nobody asked for these levels.
-        for level in sorted({request.alpha, *_OTHER_LEVELS}):
+    if others := [name for names in rows.other_labels for name in names] if rows.other_labels is not None else []:
+        tally.count("other_label", strings(others), Outcomes.of(torch.zeros(len(others), device="cpu")))
+    curve = np.zeros(len(rows))
+    with _unasked_levels():
+        for level in _levels(request):
             if p_values is None:
-                tally.count("level", str(level), predictor.outcomes(scores, alpha=level, groups=groups))
+                at_level = counting_other_labels(
+                    predictor.outcomes(scores, alpha=level, groups=groups), rows, region.promise.name
+                )
             else:
-                tally.count("level", str(level), outcomes._replace(value=(p_values > level).double()))
+                at_level = outcomes._replace(value=(p_values > level).double())
+            tally.count("level", str(level), at_level)
+            curve += at_level.value.cpu().numpy() / (level * (1 - level)) ** 0.5
+    tally.timeline.unit = "row" if rows.times is None else "time"
+    tally.timeline.update(_places(rows), outcomes, curve)
+    count_guesses(tally, predictor, rows, region)
+    tally.for_alarm = StoredAlarm(predictor, with_labels=True).read(as_given, scores)
+    without_texts = replace(rows, texts=None)
     if with_examples:
-        counted, covered = outcomes.weight > 0, outcomes.value == 1
-        tally.examples, tally.misses = _drawn(rows, counted & covered), _drawn(rows, counted & ~covered)
+        shown, counted, covered = rows if show_text else without_texts, outcomes.weight > 0, outcomes.value == 1
+        tally.examples = kept_rows.examples_of(shown, counted & covered)
+        tally.misses = kept_rows.examples_of(shown, counted & ~covered)
+        tally.sample = kept_rows.sample_of(without_texts)
+    if to_replay:
+        tally.replayed = [kept_rows.kept(without_texts)]
     return tally
 
 
-def conclude(tally: Tally, request: Request, known_warnings: Sequence[str] = ()) -> Evaluation:
-    """Gives the whole result of a tally with at least one row."""
-    result = tally.result(request.predictor, request.alpha, request.options.names)
+def conclude(
+    tally: Tally,
+    request: Request,
+    voiding: Sequence[str] = (),
+    *,
+    replay_delay: int | None = None,
+    has_dates: bool = False,
+) -> Evaluation:
+    """Gives the whole result of a tally with at least one row. `voiding` says what is known to void the promise."""
+    if has_dates:
+        tally.timeline.unit = "date"
+    result, replayed = tally.result(request.predictor, request.alpha, request.options.names), None
+    if replay_delay is not None and result.rows:
+        rows = kept_rows.restored(tally.replayed)
+        replayed = replay(request, rows, _places(rows), replay_delay)
+    voiding = [*voiding, *reuse_warnings(result, tally.repeats)]
     return replace(
         result,
-        warnings=[*known_warnings, *warnings_of(result, tally.repeats)],
+        broken=result.below_level or result.bad_period is not None or bool(voiding),
+        warnings=[*voiding, *warnings_of(result)],
+        replay=replayed,
+        size_by_level=cache(partial(_size_by_level, request, tally.sample)),
         examples=[_example(row, request) for row in tally.examples],
         misses=[_example(row, request) for row in tally.misses],
     )
 
 
-def _drawn(rows: Rows, among: Tensor) -> list[dict[str, Any]]:
-    """Draws a few of the marked rows, each as the JSON values of a batch of one."""
-    assert rows.ids is not None
-    chosen = drawn_examples(among.nonzero().flatten().tolist(), rows.ids.__getitem__)
-    fields = {name: values for name, values in vars(rows).items() if values is not None}
-    return [{name: values[row : row + 1].tolist() for name, values in fields.items()} for row in chosen]
+def _levels(request: Request) -> list[float]:
+    return sorted({request.alpha, *(_OTHER_LEVELS if request.predictor.answers_every_level else ())})
 
 
-def _example(stored: dict[str, Any], request: Request) -> Example:
-    fields: dict[str, Any] = {
-        name: strings(values) if isinstance(values[0], str) else torch.from_numpy(np.array(values))
-        for name, values in stored.items()
-    }
-    row, predictor = Rows(**fields), request.predictor
-    region, p_value = request.region(row), None
+@contextmanager
+def _unasked_levels() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConformalWarning)
+        yield
+
+
+def _places(rows: Rows) -> np.ndarray:
+    return rows.keys.numpy() + 1.0 if rows.times is None else rows.times
+
+
+def _size_by_level(request: Request, sample: list[kept_rows.Kept]) -> dict[float, SizeSummary]:
+    found = {}
+    with _unasked_levels():
+        for level in _levels(request) if sample else ():
+            region = replace(request, alpha=level).region(kept_rows.restored(sample))
+            size, unit = region.promise.size(region), region.promise.size_unit(request.predictor.score.task)
+            whole_space = int(region.threshold.isposinf().sum())
+            found[level] = SizeDistribution.of_rows(size.log_size, size.exact).summary(unit, whole_space)
+    return found
+
+
+def _example(stored: kept_rows.Kept, request: Request) -> Example:
+    row, predictor = kept_rows.restored([stored]), request.predictor
+    region, p_value, others = request.region(row), None, list(stored.get("other_labels", [()])[0])
     if predictor.covers_by_p_value:
         p_value = float(predictor.p_value(row.preds, row.target, features=row.features, groups=request.groups(row)))
     truth = dict(zip(request.options.names, row.target.flatten().tolist(), strict=True))
+    answer = request.records(row, region)[0]
     return Example(
         id=stored["ids"][0],
         text=stored.get("texts", [None])[0],
         group=stored.get("groups", [None])[0],
-        truth=[name for name, on in truth.items() if on] if predictor.score.task == "labels" else truth,
-        answer=request.records(row, region)[0],
-        p_value=p_value,
+        truth=[name for name, on in truth.items() if on] + others if predictor.score.task == "labels" else truth,
+        answer={field: value for field, value in answer.items() if field != "ticket"},
+        p_value=0.0 if others and p_value else p_value,
         region=region,
         target=row.target,
     )

@@ -1,8 +1,8 @@
 """Counts what an evaluation needs, in a form that adds up over batches and ranks and does not grow with the rows."""
 
 import json
-import zlib
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -11,14 +11,21 @@ import torch
 from torch import Tensor
 
 from conformal_torch import methods
-from conformal_torch.core.chance import coverage_interval, effective_calibration_rows
+from conformal_torch.core.chance import Chance, coverage_interval, effective_calibration_rows
 from conformal_torch.core.level import exact_alpha
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.promise import Outcomes, SideShare
+from conformal_torch.evaluation.kept_rows import Kept, merged_examples, merged_sample
 from conformal_torch.evaluation.result import Evaluation, Level, MeasuredShare, Slice
 from conformal_torch.evaluation.sizes import SizeDistribution, size_text
+from conformal_torch.evaluation.timeline import Timeline
+from conformal_torch.evaluation.usefulness import merged_moments, usefulness_of
+from conformal_torch.rules.stored_alarm import StoredAlarm
 
-_EXAMPLES = 10
+_MOST_REPLAYED_VALUES = 20_000_000
+_PERIODS, _FEWEST_IN_A_PERIOD = 20, 50
+_OTHER_LABELS_LISTED = 100
+_CLEARLY_LOW_CURVE = -2.75  # In standard deviations. Chance gives less in 3 evaluations of 1,000.
 _SIZE_BANDS = 5
 _MOST_SIZES = 1 << 16
 
@@ -36,8 +43,17 @@ class Tally:
     """How many sizes were left when their logs were last rounded to three decimals, as happens beyond 65,536."""
     repeats: int = 0
     """The rows that are in the calibration's sample of its own."""
-    examples: list[dict[str, Any]] = field(default_factory=list)
-    misses: list[dict[str, Any]] = field(default_factory=list)
+    timeline: Timeline = field(default_factory=Timeline)
+    target_moments: list[list[float]] = field(default_factory=list)
+    examples: list[Kept] = field(default_factory=list)
+    misses: list[Kept] = field(default_factory=list)
+    sample: list[Kept] = field(default_factory=list)
+    replayed: list[Kept] = field(default_factory=list)
+    """All rows, if they are to be replayed. Only this field grows with the rows."""
+    for_alarm: list[Any] = field(default_factory=list)
+    """What the drift alarm read of one batch."""
+    alarm: StoredAlarm | None = None
+    """The drift alarm, in the tally into which all batches are merged in their order."""
 
     def update(self, outcomes: Outcomes, groups: np.ndarray | None = None, p_values: Tensor | None = None) -> None:
         """Adds a batch's outcomes."""
@@ -75,28 +91,54 @@ class Tally:
         self.whole_space += other.whole_space
         self.repeats += other.repeats
         self._round_sizes(now=other.rounded_sizes > 0)
-        self.examples = drawn_examples(self.examples + other.examples, lambda row: row["ids"][0])
-        self.misses = drawn_examples(self.misses + other.misses, lambda row: row["ids"][0])
+        self.timeline.merge(other.timeline)
+        self.target_moments = merged_moments(self.target_moments, other.target_moments)
+        self.examples, self.misses = (
+            merged_examples(self.examples + other.examples),
+            merged_examples(self.misses + other.misses),
+        )
+        self.sample = merged_sample(self.sample + other.sample)
+        self.replayed += other.replayed
+        if sum(len(part["preds"]) * np.size(part["preds"][0]) for part in self.replayed) > _MOST_REPLAYED_VALUES:
+            raise ValueError(f"a replay holds at most {_MOST_REPLAYED_VALUES:,} outputs in memory: replay fewer rows")
+        if self.alarm is not None:
+            self.alarm.add(other.for_alarm)
 
     def to_json(self) -> dict[str, Any]:
         """Gives JSON values that a rank can store and send."""
-        return vars(self) | {"sums": {split: list(sums.items()) for split, sums in self.sums.items()}}
+        sums = {split: list(sums.items()) for split, sums in self.sums.items()}
+        return vars(self) | {"sums": sums, "timeline": self.timeline.to_json(), "alarm": None}
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
         """Rebuilds the tally that gave `to_json`."""
-        return cls(**values | {"sums": {split: dict(items) for split, items in values["sums"].items()}})
+        sums = {split: dict(items) for split, items in values["sums"].items()}
+        return cls(**values | {"sums": sums, "timeline": Timeline.from_json(values["timeline"])})
 
     def result(self, predictor: Predictor, alpha: float, names: list[str]) -> Evaluation:
         """Computes the numbers for rows that were held against `predictor` at level `alpha`."""
-        whole, promise, task = _slice("", self.sums["all"][""]), predictor.promise, predictor.score.task
-        by_group = _worst_first(self.sums.get("group", {}))
+        (dependence, of_curve), promise, task = self.timeline.dependence(), predictor.promise, predictor.score.task
+        whole = _slice("", self.sums["all"][""], dependence)
+        by_group = _worst_first(self.sums.get("group", {}), dependence)
         noise_rows: float = predictor.n_calibration
         if predictor.has_groups and by_group:
             noise_rows = effective_calibration_rows({each.name: each.rows for each in by_group}, predictor.group_sizes)
-        chance = promise.chance(max(whole.rows, 1), noise_rows, alpha)
-        levels = {float(level): _slice("", sums) for level, sums in self.sums.get("level", {}).items()}
-        sizes, by_size = self._sizes()
+
+        def chance_of(rows: int, level: float, factor: float) -> Chance:
+            # The calibration rows are taken to depend on each other as these do.
+            return promise.chance(
+                max(round(rows / factor), 1), noise_rows if factor == 1 else noise_rows / factor, level
+            )
+
+        chance = chance_of(whole.rows, alpha, dependence)
+        measured = {float(level): _slice("", sums) for level, sums in self.sums.get("level", {}).items()}
+        levels = [
+            Level(level, each.coverage, chance_of(each.rows, level, dependence if level == alpha else of_curve)[1:])
+            for level, each in measured.items()
+        ]
+        low_curve = all(each.rows == whole.rows for each in measured.values()) and _is_low(levels)
+        others = sorted((-round(sums[0]), name) for name, sums in self.sums.get("other_label", {}).items())
+        sizes, by_size = self._sizes(dependence)
         p_values = np.array([(key, sums[1]) for key, sums in self.sums.get("p_value", {}).items()])
         rule = methods.flags_of(predictor).get("rule", type(predictor).__name__)
         return Evaluation(
@@ -110,18 +152,25 @@ class Tally:
             coverage=whole.coverage,
             interval=whole.interval,
             expected=(chance.low, chance.high),
-            below_level=whole.coverage < chance.alarm,
-            side_shares=[_side_share(key, sums) for key, sums in self.sums.get("side", {}).items()],
+            below_level=whole.coverage < chance.alarm or (low_curve and whole.coverage < 1 - alpha),
+            low_at_all_levels=low_curve,
+            dependence=dependence,
+            bad_period=self.timeline.bad_period(alpha, dependence),
+            by_period=self.timeline.periods(min(_PERIODS, max(whole.rows // _FEWEST_IN_A_PERIOD, 1))),
+            drift=self.alarm and self.alarm.result(names, of_curve),
+            usefulness=usefulness_of(self, alpha, names),
+            other_labels={name: -rows for rows, name in others[:_OTHER_LABELS_LISTED]},
+            side_shares=[_side_share(key, sums, dependence) for key, sums in self.sums.get("side", {}).items()],
             size=sizes.summary(promise.size_unit(task), self.whole_space),
-            levels=[
-                Level(level, each.coverage, promise.chance(max(each.rows, 1), noise_rows, level)[1:])
-                for level, each in levels.items()
-            ],
+            levels=levels,
             by_group=by_group,
-            by_label=_worst_first({names[label]: sums for label, sums in self.sums.get("label", {}).items()}),
+            by_label=_worst_first(
+                {names[label]: sums for label, sums in self.sums.get("label", {}).items()}, dependence
+            ),
             by_size=by_size,
             predictor=predictor,
             effective_calibration_rows=noise_rows,
+            timeline=self.timeline,
             sizes=sizes,
             p_values=p_values.T if len(p_values) else None,
         )
@@ -139,7 +188,7 @@ class Tally:
                 self._add(split, [(round(log, 3), sums) for log, sums in self.sums.pop(split).items()])
             self.rounded_sizes = sum(len(self.sums[split]) for split in splits)
 
-    def _sizes(self) -> tuple[SizeDistribution, list[Slice]]:
+    def _sizes(self, dependence: float) -> tuple[SizeDistribution, list[Slice]]:
         self._round_sizes(now=self.rounded_sizes > 0)
         lines = [
             [log, exact, *sums]
@@ -152,30 +201,39 @@ class Tally:
         for band in table.split(sizes.bands(_SIZE_BANDS).bincount(minlength=1).tolist()):
             if band[:, 3].any():
                 name = " to ".join(dict.fromkeys(size_text(float(log)) for log in band[[0, -1], 0]))
-                slices.append(_slice(name, band[:, 2:].sum(dim=0).tolist()))
+                slices.append(_slice(name, band[:, 2:].sum(dim=0).tolist(), dependence))
         return sizes, slices
 
 
-def drawn_examples(rows: Iterable[Any], id_of: Callable[[Any], str]) -> list[Any]:
-    """Draws a few rows by a digest of their ids, so that the same ones are drawn however the table is sharded."""
-    return sorted(rows, key=lambda row: zlib.crc32(id_of(row).encode(errors="replace")))[:_EXAMPLES]
+def _is_low(levels: list[Level]) -> bool:
+    """Says whether the levels together are lower than chance explains, though each alone may not be."""
+    usable = [each for each in levels if each.expected[0] < 1 - each.alpha and not math.isnan(each.coverage)]
+    if len(usable) < 2:
+        return False
+    alphas, coverages, lows = np.array([(each.alpha, each.coverage, each.expected[0]) for each in usable]).T
+    # Capped, so that one extreme level does not speak for all.
+    deviations = (1.96 * (coverages - 1 + alphas) / (1 - alphas - lows)).clip(-4, 4)
+    odds = np.log(alphas / (1 - alphas))
+    correlations = np.exp(-abs(odds[:, None] - odds) / 2)  # Those of a Brownian bridge.
+    return bool(deviations.sum() / math.sqrt(correlations.sum()) < _CLEARLY_LOW_CURVE)
 
 
-def _slice(name: str, sums: Sums) -> Slice:
+def _slice(name: str, sums: Sums, dependence: float = 1.0) -> Slice:
     _, rows, weight, covered = sums
     if not rows:
         return Slice(name, 0, float("nan"), (0.0, 1.0))
-    return Slice(name, int(rows), covered / weight, coverage_interval(covered / weight * rows, rows))
+    share, independent = covered / weight, rows / dependence
+    return Slice(name, int(rows), share, coverage_interval(share * independent, independent))
 
 
-def _side_share(key: str, sums: Sums) -> MeasuredShare:
-    (name, title, alpha), found = json.loads(key), _slice("", sums)
+def _side_share(key: str, sums: Sums, dependence: float) -> MeasuredShare:
+    (name, title, alpha), found = json.loads(key), _slice("", sums, dependence)
     return MeasuredShare(
         name, title, found.rows, found.coverage, found.interval, alpha and float(1 - exact_alpha(alpha))
     )
 
 
-def _worst_first(sums: dict[str, Sums]) -> list[Slice]:
+def _worst_first(sums: dict[str, Sums], dependence: float) -> list[Slice]:
     # By the top of the interval, or one unlucky row would outrank a label that is missed all the time.
-    slices = [_slice(name, each) for name, each in sums.items() if each[1]]
+    slices = [_slice(name, each, dependence) for name, each in sums.items() if each[1]]
     return sorted(slices, key=lambda each: (each.interval[1], each.coverage, each.name))

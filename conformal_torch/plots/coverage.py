@@ -116,6 +116,51 @@ def coverage_by_group(
     return ax
 
 
+def coverage_over_time(
+    covered: Array,
+    *,
+    times: Array | None = None,
+    alpha: float = 0.1,
+    window: int = 300,
+    counts: Array | None = None,
+    label: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The coverage of the `window` rows around each row, from the `[B]` flags of rows in time order.
+
+    `times` are the rows' numbers or dates. With `counts`, an entry is a mean over rows. To compare two predictors, draw
+    both on one `ax`, each with a `label`.
+
+    >>> coverage_over_time([1, 1, 1, 0, 0, 1], window=2).lines[-1].get_ydata().tolist()
+    [1.0, 1.0, 0.5, 0.0, 0.5]
+    """
+    values, level = _shares(covered, "covered"), float(1 - exact_alpha(alpha))
+    weights = canvas.row_counts(counts, len(values))
+    places = np.arange(1, len(values) + 1) if times is None else np.asarray(times)
+    if places.shape != values.shape:
+        raise ValueError(f"times has shape {places.shape}, but covered has {len(values)} entries")
+    rows, hits = (np.concatenate([[0], each.cumsum()]) for each in (weights, weights * values))
+    window = min(whole_number(window, "window", 1), int(rows[-1]))
+    starts = np.flatnonzero(rows + window <= rows[-1])
+    stops = rows.searchsorted(rows[starts] + window)
+
+    ax = canvas.axes_or_new(ax, (8.0, 3.2))
+    if not (drawn := len(ax.lines)):
+        ax.axhline(level, color=canvas.GREY, linewidth=0.8, linestyle="--")
+    colour = (canvas.BLUE, canvas.GREEN, canvas.ORANGE, canvas.RED)[max(drawn - 1, 0) % 4]
+    shares = (hits[stops] - hits[starts]) / (rows[stops] - rows[starts])
+    name = label and canvas.shortened(label)
+    ax.plot(places[(starts + stops - 1) // 2], shares, color=colour, marker="o" * (len(starts) < 20), label=name)
+    ax.set(xlabel="Row" if times is None else "Time", ylabel=f"Coverage of {window:,} rows")
+    ax.yaxis.set_major_formatter(_percent)
+    if label:
+        legend = ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderaxespad=0)
+        for text in legend.get_texts():
+            text.set(fontsize="small", **canvas.LITERAL)
+    canvas.open_frame(ax)
+    return ax
+
+
 def _calibration_sizes(n_calibration: int | Mapping[str, int] | None, names: list[str]) -> list[int | None]:
     if not isinstance(n_calibration, Mapping):
         return [n_calibration] * len(names)

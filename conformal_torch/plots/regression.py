@@ -63,13 +63,16 @@ def regions(
     shape = getattr(region, "covariance", None) if targets > 1 else None
     if color is None:
         color = canvas.ORANGE if shape is None and targets > 1 else canvas.BLUE
-    low, high = _plane(lower, dims, -0.3), _plane(upper, dims, 0.3)
+    low, high = least, most = _plane(lower, dims, -0.3), _plane(upper, dims, 0.3)
+    if shape is not None and hasattr(region, "clip"):  # Limits cut an ellipse off, and do not squeeze it.
+        low, high = (_plane(end.cpu().reshape(len(end), -1).numpy(), dims) for end in region.clip().bounds())
     drawn = np.flatnonzero((np.isfinite(lower) & np.isfinite(upper) & (lower <= upper)).all(axis=1))
+    drawn = drawn[np.isfinite(high[drawn]).all(axis=1)]
     centres = np.full_like(low, np.nan)
     centres[drawn] = (low[drawn] + high[drawn]) / 2
     for row in drawn:
         outline = _CORNERS if shape is None else _unit_ellipse(shape[row].cpu().numpy(), dims)
-        points = centres[row] + outline * (high[row] - low[row]) / 2
+        points = (centres[row] + outline * (high[row] - low[row]) / 2).clip(least[row], most[row])
         name = canvas.shortened(label) if label and row == drawn[0] else None
         fill = (color, min(0.1, 0.4 / len(drawn)))  # Overlaps stay pale.
         ax.fill(*points.T, edgecolor=color, facecolor=fill, linewidth=1, label=name)

@@ -4,13 +4,15 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from conformal_torch.core import storage
 from conformal_torch.core.errors import StaleCalibrationError
 from conformal_torch.core.inputs import Array, count_rows, refuse_rows
+from conformal_torch.core.matching import Matcher, MatchesInputs, Method
+from conformal_torch.core.names import Names
 from conformal_torch.core.score import Score
 from conformal_torch.core.settings import Configured, whole_number
 from conformal_torch.core.state import State, Storable
@@ -18,7 +20,7 @@ from conformal_torch.rules.movement import ColumnMoments, Movement
 from conformal_torch.rules.watching import FEWEST_ROWS, Watch, errors_of, output_series, outputs_of
 
 
-class DriftMonitor(Configured, Storable, kind="drift_monitor"):
+class DriftMonitor(MatchesInputs, Configured, Storable, kind="drift_monitor"):
     """Sounds when new rows stop looking like the calibration rows. It may be read after every batch, for ever.
 
     If the calibration rows and the new ones are exchangeable, the chance that it ever sounds is at most `false_alarm`.
@@ -31,7 +33,7 @@ class DriftMonitor(Configured, Storable, kind="drift_monitor"):
     Args:
         score: A fitted score that has not learned from the calibration rows.
         false_alarm: The chance of a false alarm over the whole run.
-        names: A name for each label or target, for `moved`. The default is the score's `label_names`.
+        names: A name for each label or target, for `moved`. The default is those of the score or of the columns.
         seed: The seed of the random numbers that break ties. The global random state is neither read nor changed.
 
     >>> import torch
@@ -57,6 +59,7 @@ class DriftMonitor(Configured, Storable, kind="drift_monitor"):
         self.score, self.false_alarm, self.seed = score, float(false_alarm), whole_number(seed, "seed", 0)
         self.names = None if names is None else [str(name) for name in names]
         self._watch: Watch | None = None
+        self._columns: Names | None = None
         self._fit_count = score._fit_count
 
     def calibrate(self, preds: Array, target: Array | None = None, *, features: Array | None = None) -> Self:
@@ -113,15 +116,15 @@ class DriftMonitor(Configured, Storable, kind="drift_monitor"):
 
     def moved(self, limit: int = 5) -> list[Movement]:
         """Lists the labels or targets that differ most in the latest few hundred rows. It tests nothing."""
-        return self._calibrated().moved(self.names or self.score.label_names, whole_number(limit, "limit", 0))
+        return self._calibrated().moved(self._output_names(), whole_number(limit, "limit", 0))
 
     def describe(self) -> str:
         """Says in a sentence or two whether the alarm has sounded, and what moved most."""
-        return self._calibrated().describe(self.names or self.score.label_names, self.false_alarm)
+        return self._calibrated().describe(self._output_names(), self.false_alarm)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one safetensors file, atomically, that `DriftMonitor.load` reads."""
-        storage.save(self, path)
+    def save(self, path: str | os.PathLike[str], *, store_rows: bool = False, force: bool = False) -> None:
+        """Writes a file, atomically, that `DriftMonitor.load` reads. Its options are as for a predictor."""
+        storage.save(self, path, store_rows=store_rows, force=force)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -129,13 +132,26 @@ class DriftMonitor(Configured, Storable, kind="drift_monitor"):
         return storage.load_as(cls, path, "drift monitor")
 
     def state(self) -> State:
-        return {"settings": self.settings, "watch": self._calibrated()}
+        return {"settings": self.settings, "watch": self._calibrated(), "columns": self._columns}
 
     @classmethod
     def from_state(cls, state: State) -> Self:
         monitor = cls(**state["settings"])
-        monitor._watch = state["watch"]
+        monitor._watch, (*names, shape) = state["watch"], state["columns"]
+        monitor._columns = Names(*names, shape and tuple(shape))  # type: ignore[call-arg]
         return monitor
+
+    def _call(self, method: Method, arguments: dict[str, Any]) -> Any:
+        calibrating = method.__name__ == "calibrate"
+        known = self.score._known_names() if calibrating or self._columns is None else self._columns
+        matcher = Matcher(known, calibrating, self.score)
+        matcher.match(arguments)
+        result = method(self, **arguments)
+        self._columns = matcher.names
+        return result
+
+    def _output_names(self) -> list[str] | None:
+        return self.names or (self._columns.outputs if self._columns else None)
 
     def _calibrated(self) -> Watch:
         if self._watch is None:

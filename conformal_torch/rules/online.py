@@ -84,9 +84,11 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
 
     @classmethod
     def continuing(cls, predictor: Predictor) -> "OnlinePredictor":
-        """Gives an online predictor that starts where a calibrated `ConformalPredictor` stands, at its `alpha`."""
+        """Gives a new online predictor that goes on from a `ConformalPredictor`, or from an online one."""
         if isinstance(predictor, cls):
-            return predictor
+            online = copy.copy(predictor)
+            online._ledger = copy.deepcopy(predictor._ledger)
+            return online
         if not predictor.covers_by_p_value or predictor.needs_several_models:
             raise ValueError(
                 f"a {type(predictor).__name__} cannot be updated, because it has no single threshold of coverage to "
@@ -95,6 +97,12 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
         online = cls(predictor.score)
         vars(online).update(vars(predictor), metadata=copy.deepcopy(predictor.metadata))
         return online._start()
+
+    def as_calibrated(self) -> Self:
+        """Gives a copy that has counted no label, with the score as it was fitted."""
+        first = copy.copy(self)
+        first._moved = None
+        return first._start()
 
     def scores(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
         return self._current.score(preds, target, features=features)

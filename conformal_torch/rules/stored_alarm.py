@@ -1,6 +1,7 @@
 """The drift alarm of a stored calibration, which `predict` and `evaluate` run on one table from its first row."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from conformal_torch.rules.movement import ColumnMoments, Movement
 from conformal_torch.rules.watching import FEWEST_ROWS, Watch, errors_of, output_series, outputs_of
 
 FALSE_ALARM = 0.01
+_STRIDES = (1.0, 3.618, 9.618, 19.618, 45.618)
 _MOST_NAMED_COLUMNS = 10_000  # Each costs 112 bytes in the file, and time in every shard.
 
 
@@ -81,43 +83,53 @@ class StoredAlarm:
     """Compares a table with the calibration rows. Any rank may `read` a shard, and one must `add` them in order."""
 
     def __init__(self, predictor: Predictor, *, with_labels: bool) -> None:
-        self._predictor, self._watch = predictor, _watch_of(predictor, with_labels)
+        self._predictor, self._with_labels, self._stored = predictor, with_labels, None
+        if isinstance(reference := predictor.drift_reference, DriftReference):
+            self._stored = (with_labels and reference.scores) or reference.outputs
 
     def read(self, rows: Rows, scores: Tensor | None = None) -> list[Any]:
         """Gives JSON values for `add`. Rows with labels come with the predictor's `scores` of them."""
-        watch, score = self._watch, self._predictor.score
-        if watch is None or not len(rows):
+        watch, score = self._stored, self._predictor.score
+        if not len(rows):
             return []
-        if not watch.with_labels:
+        if watch is not None and not watch.with_labels:
             outputs = outputs_of(score, rows.preds)
             series, columns = output_series(score, outputs), outputs.numpy()
-        else:
-            assert scores is not None
+        elif scores is not None and scores.ndim == 1:
             known = ~scores.isnan().cpu().numpy()
             series = scores.cpu().numpy()[known, None]
-            if watch.moments:
+            if watch is not None and watch.moments:
                 columns = errors_of(score, outputs_of(score, rows.preds), rows.target)[known]
-        return [series.T.tolist(), watch.moments and watch.moments.sums(columns).tolist()]
+        else:
+            return []
+        return [series.T.tolist(), watch and watch.moments and watch.moments.sums(columns).tolist()]
 
     def add(self, read: list[Any]) -> None:
         """Takes what `read` gave for the next shard."""
-        if read and (watch := self._watch) is not None:
+        for place, watch in enumerate(self._watches if read else ()):
             moments = watch.moments and replace(watch.moments, later=watch.moments.later + read[1])
-            self._watch = replace(watch.after(np.array(read[0]).T, FALSE_ALARM), moments=moments)
+            self._watches[place] = replace(watch.after(np.array(read[0]).T, FALSE_ALARM), moments=moments)
 
-    def result(self, names: list[str]) -> Drift | None:
-        """Gives the finding, or None if the calibration holds nothing to compare these rows with."""
-        if (watch := self._watch) is None:
+    def result(self, names: list[str], dependence: float = 1.0) -> Drift | None:
+        """Gives the finding, or None if the calibration holds nothing to compare these rows with.
+
+        `dependence` is how many of these rows are worth one independent row.
+        """
+        apart = [each for each in self._watches if self._stored or dependence == 1 or each.stride >= 1.5 * dependence]
+        if not apart:
             return None
-        row = watch.alarm_row(FALSE_ALARM)
+        row = (watch := apart[0]).alarm_row(FALSE_ALARM)
         return Drift(row, watch.moved(names, 5) if row else [], watch.describe(names, FALSE_ALARM))
 
-
-def _watch_of(predictor: Predictor, with_labels: bool) -> Watch | None:
-    if isinstance(reference := predictor.drift_reference, DriftReference):
-        return (with_labels and reference.scores) or reference.outputs
-    if not with_labels or predictor.needs_several_models or predictor.n_calibration < FEWEST_ROWS:
-        return None
-    # Every calibration holds its scores, though not their order.
-    scores = predictor.join_scores(list(predictor._calibrated().values()))
-    return Watch(Martingales.start(scores.numpy()[:, None], 0), None, True) if scores.ndim == 1 else None
+    @cached_property
+    def _watches(self) -> list[Watch]:
+        predictor = self._predictor
+        if self._stored or not self._with_labels or predictor.needs_several_models:
+            return [self._stored] if self._stored else []
+        # Every calibration holds its scores, though not their order. So the new rows must show which stride suits.
+        scores = predictor.join_scores(list(predictor._calibrated().values())).numpy()
+        strides = [each for each in _STRIDES if scores.ndim == 1 and len(scores) >= each * FEWEST_ROWS]
+        thinned = (np.sort(scores)[np.arange(each / 2, len(scores), each).astype(int), None] for each in strides)
+        return [
+            Watch(Martingales.start(kept, 0), None, True, each) for kept, each in zip(thinned, strides, strict=True)
+        ]

@@ -100,6 +100,8 @@ def errors_of(score: Score, outputs: Tensor, target: Array) -> np.ndarray:
         truth = as_tensor(target, "target").cpu().reshape(outputs.shape)
     elif not hasattr(target, "toarray") and (classes := as_tensor(target, "target")).ndim == 1:
         truth = classes.cpu()[:, None] == torch.arange(outputs.shape[1], device="cpu")
+    elif np.shape(target)[-1] != outputs.shape[1]:  # The truth of a hierarchy's parents says nothing of one label.
+        truth = outputs
     else:
         truth = checked_labels(target, *outputs.shape, drop_missing=score.drop_missing).on
     return (truth.double() - outputs).numpy()

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 
 import matplotlib.style
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
@@ -15,6 +16,7 @@ from matplotlib.text import Text
 from conformal_torch import plots
 from conformal_torch.core.inputs import Array
 from conformal_torch.evaluation.result import Evaluation
+from conformal_torch.plots import canvas
 
 EXAMPLES_SHOWN = 4
 """How many covered rows and misses are shown before the reader asks for more."""
@@ -22,6 +24,7 @@ EXAMPLES_SHOWN = 4
 _STYLE = {
     # Text stays text, so that the browser finds a font for names in any script.
     "svg.fonttype": "none",
+    "date.converter": "concise",
     "svg.hashsalt": "report",
     "text.parse_math": False,
 }
@@ -66,6 +69,8 @@ def summary_plots(evaluation: Evaluation) -> Iterator[tuple[str, Axes]]:
 
 def _plots(evaluation: Evaluation) -> Iterator[tuple[str, Axes]]:
     yield from summary_plots(evaluation)
+    if len(evaluation.by_period) > 1:
+        yield "coverage_over_time", _over_time(evaluation)
     score = evaluation.predictor.score
     if score.task == "regression" and len(evaluation.names) > 1 and evaluation.size.whole_space < 1:
         yield "regions", _regions(evaluation)
@@ -76,8 +81,39 @@ def _plots(evaluation: Evaluation) -> Iterator[tuple[str, Axes]]:
 
 
 def _levels(evaluation: Evaluation, p_values: Array, counts: Array) -> Axes:
-    rows = evaluation.effective_calibration_rows
-    return plots.coverage_by_level(p_values, counts=counts, n_calibration=rows, alpha=evaluation.alpha, ax=_axes())
+    # Rows that depend on their neighbours count less, which widens the band.
+    rows, counts = evaluation.effective_calibration_rows, counts / evaluation.dependence
+    rows = rows if evaluation.dependence == 1 else rows / evaluation.dependence
+    ax = plots.coverage_by_level(p_values, counts=counts, n_calibration=rows, alpha=evaluation.alpha, ax=_axes())
+    for text in ax.findobj(Text):
+        text.set_text(re.sub(r"^Measured on .*", f"Measured on {evaluation.rows:,} rows", text.get_text()))
+    return ax
+
+
+def _over_time(evaluation: Evaluation) -> Axes:
+    ax, unit, replay = _axes(2 * _WIDTH, 3.0), evaluation.timeline.unit, evaluation.replay
+
+    def on_axis(places: np.ndarray) -> np.ndarray:
+        return places.astype("datetime64[s]") if unit == "date" else places
+
+    lines = {"As calibrated": evaluation.timeline} | ({"If updated": replay.timeline} if replay else {})
+    if period := evaluation.bad_period:
+        ends = on_axis(np.array([period.first, period.last]))
+        ax.axvspan(*ends, color=canvas.RED, alpha=0.1, linewidth=0, label="Bad period")
+    for label, timeline in lines.items():
+        places, shares, rows = timeline.curve()
+        window = max(evaluation.rows // 15, 50)
+        plots.coverage_over_time(
+            shares.clip(0, 1),
+            times=on_axis(places),
+            alpha=evaluation.alpha,
+            window=window,
+            counts=rows,
+            label=label,
+            ax=ax,
+        )
+    ax.set(xlabel=unit.capitalize(), ylabel=f"{evaluation.measure} of {window:,} rows")
+    return ax
 
 
 def _sizes(evaluation: Evaluation) -> Axes:

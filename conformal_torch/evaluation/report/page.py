@@ -54,7 +54,7 @@ def render(evaluation: Evaluation) -> str:
         falls_short=partial(_falls_short, evaluation),
     )
     return environment.get_template("report.html").render(
-        verdict=verdict_of(evaluation), figures=draw_figures(evaluation)
+        verdict=verdict_of(evaluation), sizes=evaluation.size_by_level(), figures=draw_figures(evaluation)
     )
 
 
@@ -62,4 +62,7 @@ def _falls_short(evaluation: Evaluation, rows: Slice, is_group: bool) -> bool:
     """Whether chance gives these rows so low a coverage less than once in 40 times."""
     own = evaluation.predictor.group_sizes if is_group else None
     calibrated_on = own.get(rows.name, 0) if own else evaluation.effective_calibration_rows
-    return rows.coverage < evaluation.predictor.promise.chance(rows.rows, calibrated_on, evaluation.alpha).low
+    tested, factor = rows.rows, evaluation.dependence
+    if factor > 1:
+        tested, calibrated_on = max(round(tested / factor), 1), calibrated_on / factor
+    return rows.coverage < evaluation.predictor.promise.chance(tested, calibrated_on, evaluation.alpha).low
