@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 FALSE_REFUSALS = 1e-5
-"""The most often that each of the two tests takes truly empty rows for unlabelled ones."""
+"""The most often that each of the tests here speaks against a sound table."""
 
 _SURE = np.array([0.5, 0.75, 0.9, 0.97])
 _FEWEST_EMPTY = 10
@@ -76,6 +76,15 @@ class LabelCounts:
         # Were the model right, someone has looked at this share of the rows, and no more of the surer ones have labels.
         looked_at = (rows - empty) / max(rows - chances, 1)
         return any(_tail(each[0] - each[1], each[0], 1.1 * looked_at) < 0.01 for each in surer if each[0])
+
+
+def never_occurring(expected: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """bool `[c]`: the labels that no row has, although the sum of their probabilities makes that all but impossible."""
+    if not counts.any():
+        return np.zeros(len(counts), dtype=bool)
+    # A model may overrate labels as much as it overrates any that occurs. With a mean of k, P(none) < exp(-k).
+    overrating = max(1.0, (expected[counts > 0] / counts[counts > 0]).max())
+    return np.asarray((counts == 0) & (expected / overrating > math.log(len(counts) / FALSE_REFUSALS)))
 
 
 def _tail(hits: float, trials: float, chance: float) -> float:

@@ -3,9 +3,9 @@
 A prefix alone makes no output: `pred_std` and `prob_max` are outputs only if the truth has a `std` or a `max` too.
 """
 
-import math
 import os
 from collections.abc import Callable, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import torch
 
 from conformal_torch.core.console import say, some
 from conformal_torch.core.names import refuse_other_names
+from conformal_torch.core.unlabelled import never_occurring
 from conformal_torch.io.column_names import (
     OUTPUTS,
     TRUTH,
@@ -33,8 +34,6 @@ from conformal_torch.io.truth_columns import lone_truth, partners
 FLAGS = {"logits": "logits", "probabilities": "probabilities", "predictions": "predictions", "quantiles": "lower"}
 """The flag that names the columns of each kind of output."""
 REGRESSION_KINDS = ("predictions", "quantiles")
-FALSE_REFUSALS = 1e-5
-"""The most often that a table is refused because one of a model's true labels happens never to occur in it."""
 
 
 class Calibrated(NamedTuple):
@@ -213,8 +212,11 @@ class OutputFinder:
             for batch in table.preview() if unseen else ():
                 truth = batch.truth(names, spec, separator, others=True)
                 present = [names[place] for place in np.flatnonzero(truth.indicators.any(axis=0))]
-                for name in (*present, *(name for row in truth.others.values() for name in row)):
-                    unseen.pop(folded(name), None)
+                others = {folded(name) for row in truth.others.values() for name in row}
+                if others - set(map(folded, summaries)):
+                    return set()  # An output may be for that label under another name, and reading will name it.
+                for name in (*map(folded, present), *others):
+                    unseen.pop(name, None)
                 if not unseen:
                     break
         except TableError:
@@ -232,12 +234,7 @@ class OutputFinder:
         outputs = torch.from_numpy(self._first.numbers(columns, len(names))[~truth.unknown])
         expected = (outputs.sigmoid() if self._kind == "logits" else outputs).sum(dim=0).numpy()
         counts = truth.indicators[~truth.unknown].sum(axis=0)
-        if not counts.any() or are_numbered(names):
-            return set()
-        # A model may overrate labels as much as it overrates any that occurs. With a mean of k, P(none) < exp(-k).
-        overrating = max(1.0, (expected[counts > 0] / counts[counts > 0]).max())
-        absent = (counts == 0) & (expected / overrating > math.log(len(names) / FALSE_REFUSALS))
-        return {names[place] for place in np.flatnonzero(absent)}
+        return set() if are_numbered(names) else set(compress(names, never_occurring(expected, counts)))
 
     def _named(self, spec: str, column_of: dict[str, str], *, is_listed: bool) -> SavedOutputs:
         table, given = self._table, self._given

@@ -1,9 +1,11 @@
 """Which columns are taken for the outputs, the truth, the features and the groups."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 import conformal_torch as ct
 from conformal_torch.io.layout import Layout
@@ -213,3 +215,17 @@ def test_metadata_that_names_no_columns():
     predictor.metadata["feature_columns"] = 7
     with pytest.raises(ValueError, match="feature_columns=7, which names no columns"):
         Layout.of(predictor)
+
+
+def test_a_label_that_is_spelled_otherwise_than_its_output_is_named(tmp_path):
+    with pytest.raises(ValueError, match="unknown label 'fires' \\(did you mean 'fire'"):
+        read(save(tmp_path, "prob_a,prob_fire,labels\n" + "0.9,0.9,a;fires\n" * 50))
+
+
+def test_empty_texts_are_left_out_before_the_model_runs(tmp_path, capsys):
+    model = SimpleNamespace(names=["a"], is_regressor=False, outputs=lambda texts, *_: torch.ones(len(texts), 1))
+    path = str(save(tmp_path, "id,text,labels\nx,,a\ny,Smoke,a\n"))
+    with open_rows(path, TableOptions(skip_empty_texts=True), Layout(), model, with_truth=True) as reader:
+        rows = reader.read(next(reader.shards()))
+    assert (rows.ids.tolist(), rows.texts.tolist(), len(rows.preds), len(rows.target)) == (["y"], ["Smoke"], 1, 1)
+    assert "left out 1 row of" in capsys.readouterr().err
