@@ -94,8 +94,8 @@ def streams():
         compare(name, kind, Stream.read(name), score, name in REGRESSION)
 
 
-def shuffled(shuffles=5):
-    print(f"median online size / median split size on shuffled rows, in batches of 10; {shuffles} shuffles")
+def shuffled(shuffles=3):
+    print(f"median online size / median split size on shuffled rows, in batches of 25; {shuffles} shuffles")
     for name, kind, score in cases():
         ratios = []
         for seed in range(shuffles):
@@ -104,16 +104,16 @@ def shuffled(shuffles=5):
             rival = stream.fitted(ct.EllipsoidScore()) if kind == "running" else score
             split = ct.ConformalPredictor(rival).calibrate(*stream.calibration)
             online = ct.OnlinePredictor(score).calibrate(*stream.calibration)
-            regions = [region for region, _ in stream.follow(online, 10)]
+            regions = [region for region, _ in stream.follow(online, 25)]
             if name in REGRESSION:
                 widths = [
                     torch.cat([each.bounds()[1] - each.bounds()[0] for each in some]).median(dim=0).values
                     for some in (regions, [split.predict(stream.later[0])])
                 ]
                 ratios.append(widths[0] / widths[1])
-            else:  # Counting is slow, so one row in ten is counted.
+            else:  # Counting is slow, so one row in 25 is counted.
                 firsts = torch.cat([region.threshold[:1] for region in regions])
-                both = (score.region(stream.later[0][::10], each) for each in (firsts, split.threshold()))
+                both = (score.region(stream.later[0][::25], each) for each in (firsts, split.threshold()))
                 sizes = [each.quick_size().log_size.median() for each in both]
                 ratios.append((sizes[0] - sizes[1]).exp()[None])
         ratios = torch.stack(ratios)
@@ -124,7 +124,7 @@ def shuffled(shuffles=5):
         )
 
 
-def alarm(shuffles=500):
+def alarm(shuffles=300):
     stream = Stream.read("asrs")
     score = stream.fitted(ct.InteractionScore())
     for kept, title in ((2, "with labels"), (1, "without")):
@@ -186,7 +186,7 @@ def unseen():
         compare(name, "", stream, score, volumes=False)
 
 
-def steady(runs=200):
+def steady(runs=100):
     print(f"stationary AR(1) errors, 1,000 calibration and 2,000 later rows; findings in {runs} runs")
     preds = torch.zeros(2000, 2)
     for memory in 0, 0.5, 0.9, 0.97:

@@ -24,7 +24,7 @@ LISTED_ROWS = 100_000
 _ERROR_LIMITS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
 _Z_90 = 1.2815515655446004
 _FEWEST_ROWS = 20
-_LEAST_GAIN = 0.05  # Of the error that one makes with no model.
+_LEAST_GAIN = 0.05  # As a share of what one achieves with no model.
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,8 @@ def usefulness_of(tally: "Tally", alpha: float, names: list[str]) -> Usefulness 
     text, weakness = f"The best guess is exactly right in {share:.1%} of rows.", None
     if fixed is not None:
         text += f" With no model, the most frequent combination is right in {fixed.best_guess_right:.1%}."
-    if rows[-1] >= _FEWEST_ROWS and fixed is not None and 1 - share >= (1 - _LEAST_GAIN) * (1 - fixed.best_guess_right):
+    plain = -1.0 if fixed is None else fixed.best_guess_right
+    if rows[-1] >= _FEWEST_ROWS and share <= plain + 2 * _LEAST_GAIN * min(plain, 1 - plain):
         weakness = "the model hardly beats one fixed answer for all rows"
     elif rows[-1] >= _FEWEST_ROWS and share < 0.5:
         weakness = f"the model's best guess is wrong on {1 - share:.0%} of rows"

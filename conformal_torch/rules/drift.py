@@ -74,7 +74,8 @@ class DriftMonitor(MatchesInputs, Configured, Storable, kind="drift_monitor"):
             raise ValueError(f"a DriftMonitor needs at least {FEWEST_ROWS} calibration rows, but got {rows}")
         if self.names is not None and len(self.names) != columns.shape[1]:
             raise ValueError(f"there are {len(self.names)} names, but {columns.shape[1]} labels or targets")
-        self._watch = Watch.start(series, ColumnMoments.start(columns), target is not None, self.seed)
+        moments = ColumnMoments.start(columns, self.score.task == "labels")
+        self._watch = Watch.start(series, moments, target is not None, self.seed)
         self._fit_count = self.score._fit_count
         return self
 

@@ -39,11 +39,13 @@ class ColumnMoments(Storable, kind="column_moments"):
     """`[3, c]`: the `sums` of the reference rows."""
     later: np.ndarray
     """`[3, c]`: the `sums` of the later rows."""
+    of_labels: bool
+    """Only a label's mean is compared: its spread follows from that, and is far noisier."""
 
     @classmethod
-    def start(cls, reference: np.ndarray) -> Self:
+    def start(cls, reference: np.ndarray, of_labels: bool) -> Self:
         """Starts from `[n, c]` reference values."""
-        empty = cls(reference.mean(axis=0), *np.zeros((2, 3, reference.shape[1])))
+        empty = cls(reference.mean(axis=0), *np.zeros((2, 3, reference.shape[1])), of_labels)
         return replace(empty, before=empty.sums(reference))
 
     def sums(self, values: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
@@ -65,8 +67,7 @@ class ColumnMoments(Storable, kind="column_moments"):
         # Both periods set the scale, so that a label that was all but absent does not lead by its first occurrence.
         scale = np.maximum(np.hypot(before[1], now[1]) / 2**0.5, 1e-6 * abs(now[0]) + 1e-300)
         shifts = (now - before) / scale
-        # A rare label's spread follows from its mean, and is far noisier.
-        weighed = abs(shifts) * [[1], [0.5]]
+        weighed = abs(shifts[:1] if self.of_labels else shifts)
         found = []
         for column in np.argsort(-weighed.max(axis=0), kind="stable")[:limit].tolist():
             spread = int(weighed[:, column].argmax())
@@ -77,11 +78,11 @@ class ColumnMoments(Storable, kind="column_moments"):
         return found
 
     def state(self) -> State:
-        return {name: torch.from_numpy(each) for name, each in vars(self).items()}
+        return vars(self) | {name: torch.from_numpy(getattr(self, name)) for name in ("pivot", "before", "later")}
 
     @classmethod
     def from_state(cls, state: State) -> Self:
-        return cls(**{name: each.numpy() for name, each in state.items()})
+        return cls(state["pivot"].numpy(), state["before"].numpy(), state["later"].numpy(), state["of_labels"])
 
 
 def _mean_and_spread(sums: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The drift alarm of a stored calibration, which `predict` and `evaluate` run on one table from its first row."""
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -15,6 +16,7 @@ from conformal_torch.rules.movement import ColumnMoments, Movement
 from conformal_torch.rules.watching import FEWEST_ROWS, Watch, errors_of, output_series, outputs_of
 
 FALSE_ALARM = 0.01
+_WORTH_TELLING = 100  # Silence over fewer rows says little.
 _STRIDES = (1.0, 3.618, 9.618, 19.618, 45.618)
 _MOST_NAMED_COLUMNS = 10_000  # Each costs 112 bytes in the file, and time in every shard.
 
@@ -76,7 +78,7 @@ class ReferenceRows:
         if (moments := self._moments.get(labelled)) is not None:
             self._moments[labelled] = replace(moments, before=moments.before + moments.sums(columns))
         elif len(columns) and columns.shape[1] <= _MOST_NAMED_COLUMNS:
-            self._moments[labelled] = ColumnMoments.start(columns)
+            self._moments[labelled] = ColumnMoments.start(columns, self._score.task == "labels")
 
 
 class StoredAlarm:
@@ -109,6 +111,18 @@ class StoredAlarm:
         for place, watch in enumerate(self._watches if read else ()):
             moments = watch.moments and replace(watch.moments, later=watch.moments.later + read[1])
             self._watches[place] = replace(watch.after(np.array(read[0]).T, FALSE_ALARM), moments=moments)
+
+    def watching(self, shards: Iterable[Any], names: list[str], tell: Callable[[str], None]) -> Iterator[Any]:
+        """Passes on the first of each pair, and adds the second. An alarm is told at once, as a pipe may not end."""
+        found = None
+        for passed, read in shards:
+            yield passed
+            if read and not (found and found.alarm_row):
+                self.add(read)
+                if (found := self.result(names)) and found.alarm_row:
+                    tell(f"warning: {found.text} Check the coverage on labelled rows, with evaluate")
+        if found and not found.alarm_row and self._watches[0].rows >= _WORTH_TELLING:
+            tell(found.text)
 
     def result(self, names: list[str], dependence: float = 1.0) -> Drift | None:
         """Gives the finding, or None if the calibration holds nothing to compare these rows with.
