@@ -70,6 +70,7 @@ def random_sets(seed: int) -> Iterator[Known]:
     kinds = {
         "2 to 8 equal families": ([families(few, (60, 61), (0, 1))], 8),
         "20 to 100 equal families": ([families(many, (20, 21), (0, 1))], 8),
+        "those, and a label that goes with all": ([families(many, (20, 21), (0, 1)), [np.zeros(1, int)]], 8),
         "unequal families, untrained": ([families(few, (30, 40), (-2, 3))], between(10, 60)),
         "unequal families, unlikely labels": ([families(few, (40, 80), (8, 40))], between(120, 250)),
         "unequal families, likely labels": ([families(few, (30, 34), (-12, -4))], between(60, 120)),

@@ -10,7 +10,7 @@ import conformal_torch as ct
 from benchmarks.baseline_pbecp import pbecp
 from benchmarks.label_data import load_task
 from benchmarks.printing import print_header
-from benchmarks.timing import seconds
+from benchmarks.timing import cpu_seconds, seconds
 
 LIMIT = 1_000_000
 
@@ -34,12 +34,12 @@ def compare(name: str, threshold: float, rows: int) -> list[float]:
 
     logits, mu = task.test.logits[:rows], score.mu.numpy()
     expected: list[set[frozenset[int]]] = []
-    baseline = seconds(
+    baseline = cpu_seconds(
         lambda: expected.extend(pbecp(row, mu, threshold)[0] for row in logits.double().sigmoid().numpy()), 1
     )
     members = listing(logits, 1)
     assert [set(map(frozenset, members.indices(row))) for row in range(rows)] == expected
-    times = [seconds(partial(job, logits, 1), 15) for job in (listing, counting)]
+    times = [cpu_seconds(partial(job, logits, 1), 15) for job in (listing, counting)]
     # The threads get every test row, ten times where the sets are small, so that a run lasts tens of milliseconds.
     many = task.test.logits.repeat(10 if rows > 100 else 1, 1)
     threads = [gain_of_two_threads(partial(job, many)) for job in (listing, counting)]

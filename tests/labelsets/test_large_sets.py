@@ -31,7 +31,7 @@ def test_the_stated_error_holds_where_families_exclude_each_other(method):
     five = by_families("five equal families", [[np.zeros(60, int)] * 5], slack=8)
     assert five.log_size.item() == pytest.approx(math.log(5 * 2.0**60))
     stated = 0
-    for known in [five, *random_sets(seed=100)]:
+    for known in [five, *(known for known in random_sets(seed=100) if "goes with all" not in known.name)]:
         size = getattr(known.sets, method)()
         assert abs(size.log_size - known.log_size) <= 5 * size.standard_error + 0.01, known.name
         assert size.log_size <= known.log_size + 1, known.name
@@ -39,8 +39,23 @@ def test_the_stated_error_holds_where_families_exclude_each_other(method):
     assert stated >= 9
 
 
+@pytest.mark.parametrize(("families", "labels"), [(100, 20), (3, 300)])
+def test_families_that_no_training_row_mixes_are_sized_one_by_one(families, labels):
+    score = ct.InteractionScore().fit(target=np.kron(np.eye(families), np.ones((1, labels))))
+    size = score.region(np.zeros((1, families * labels)), families * labels * math.log(2) + 1).quick_size()
+    assert size.standard_error < 0.05
+    assert size.log_size.item() == pytest.approx(math.log(families * (2**labels - 1) + 1), abs=0.05)
+
+
+def test_small_families_are_counted_with_the_empty_combination_once():
+    known = by_families("small", [[np.array([-1, 0, 3]), np.array([2, 2]), np.array([-2]), np.array([1, 9])]], slack=4)
+    size = known.sets.size(max_steps=1)
+    assert size.exact.item() and size.log_size.item() == pytest.approx(known.log_size.item())
+
+
 def test_a_size_that_nothing_vouches_for_is_given_as_a_lower_bound():
-    known = by_families("many families", [[np.zeros(20, int)] * 100], slack=8)
+    # The one label that goes with all others keeps the families from being sized one by one.
+    known = by_families("many families", [[np.zeros(20, int)] * 100, [np.zeros(1, int)]], slack=8)
     size = known.sets.quick_size()
     assert size.standard_error.isinf() and size.log_size < known.log_size
 

@@ -101,6 +101,10 @@ void check_small(int seed, Worker& worker) {
   std::ranges::sort(scores);
 
   CHECK(Sizer(problem.mu).count(problem.costs, threshold, kPlenty, budget).first == std::ssize(scores));
+  if (Budget none(0, worker); labels > 5 && seed % 5 == 0) {
+    const LogSize size = Sizer(problem.mu).log_size(problem.costs, threshold, true, none);
+    CHECK(std::abs(size.value - std::log(scores.size())) < (size.exact ? 1e-9 : 0.3 + 5 * size.standard_error));
+  }
   const size_t limit = problem.random() % 100;
   scores.resize(std::min(limit, scores.size()));
   for (Algorithm algorithm : {Algorithm::kAuto, Algorithm::kEcp, Algorithm::kCaecp, Algorithm::kPbecp}) {
