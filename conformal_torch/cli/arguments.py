@@ -64,6 +64,7 @@ def _model_and_calibration(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--model", metavar="DIR", help="transformers folder or hub name; without it, the table holds saved outputs")
     add("--calibration", type=Path, metavar="FILE", help="default: conformal.safetensors in DIR, or else here")
+    add("--force", action="store_true", help="replace a file that this command did not write")
     add("--alpha", type=_share, help="the error rate allowed (default: as given to calibrate, or else 0.1)")
 
 
@@ -81,11 +82,20 @@ def _calibrate(command: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the seed of those two random splits (default: 0)",
     )
+    add("--order", choices=("time", "random"), help="split --data by its rows' order, or at random whatever they show")
+    add("--time-column", metavar="COL", help="split by this column's dates or numbers: fit, calibrate, then hold out")
+    add("--gap", type=_whole_number(0), default=0, metavar="N", help="rows left out between parts in time (default: 0)")
+    add("--split-by", metavar="COLS", help="keep the rows that share a value, such as a patient, in one part")
+    add("--start-over", action="store_true", help="ignore the score, alpha and settings of the earlier calibration")
+    add("--store-rows", action="store_true", help="allow a score that puts raw fitting rows into the calibration file")
 
     add = command.add_argument_group("method").add_argument
-    for flag, registry in (("--score", methods.SCORES), ("--rule", methods.RULES)):
+    for flag, registry, default in (
+        ("--score", methods.SCORES, "as before, or auto, or with few rows the first of each"),
+        ("--rule", methods.RULES, "as before, or the first"),
+    ):
         choices = (f"for {task}: {', '.join(methods.names_for(task, registry))}" for task in ("labels", "regression"))
-        add(flag, choices=list(registry), metavar="NAME", help=f"{'; '.join(choices)} (default: the first of each)")
+        add(flag, choices=list(registry), metavar="NAME", help=f"{'; '.join(choices)} (default: {default})")
     for each, takers in methods.flag_takers().items():
         takes: dict[str, Any] = (
             {"type": each.parse, "metavar": each.metavar} if each.parse else {"action": "store_true"}

@@ -1,26 +1,34 @@
 """`conformal-torch calibrate`: fits the score, calibrates it on other rows, and saves the result."""
 
+import os
 from argparse import Namespace
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from conformal_torch import methods
 from conformal_torch.cli.arguments import from_flags
 from conformal_torch.cli.shards import world_size
 from conformal_torch.core.console import say, some
 from conformal_torch.core.devices import choose_device, scoring_device
-from conformal_torch.core.errors import warn
+from conformal_torch.core.fitted_rows import ReusedRowsError
+from conformal_torch.core.level import DEFAULT_ALPHA
 from conformal_torch.core.names import warn_of_lookalikes
 from conformal_torch.core.predictor import Predictor
+from conformal_torch.core.storage import rows_need_consent
 from conformal_torch.core.usage import Usage
-from conformal_torch.io.calibrating import VOIDS, OtherRows, calibrate_on
-from conformal_torch.io.calibration_file import refuse_to_replace_another_file
+from conformal_torch.io.calibrating import TableCalibration
+from conformal_torch.io.calibration_file import earlier_calibration, keep_previous, refuse_other_files
+from conformal_torch.io.choosing import choose_predictor, method_flags
 from conformal_torch.io.layout import Layout
+from conformal_torch.io.learned_rows import learned_rows
 from conformal_torch.io.options import TableOptions
 from conformal_torch.io.paths import check_destination, check_source, name_of
-from conformal_torch.io.row_reader import open_rows
+from conformal_torch.io.row_reader import RowReader, open_rows
+from conformal_torch.io.table_split import OtherRows
 from conformal_torch.models.calibrated import calibration_path, load_model
-from conformal_torch.weights import record_weights
+from conformal_torch.weights import fingerprint, record_weights, staleness
 
 
 def run(arguments: Namespace) -> None:
@@ -29,27 +37,94 @@ def run(arguments: Namespace) -> None:
         raise ValueError("calibrate runs in one process: only predict and evaluate are sharded by torchrun")
     _check_inputs(arguments)
     path = calibration_path(arguments.calibration, arguments.model)
-    refuse_to_replace_another_file(path)
-    check_destination(path)
-    device, model = choose_device(arguments.device), None
+    check_destination(path, arguments.data, arguments.train, arguments.fit)
+    if not arguments.force:
+        refuse_other_files(path)
+    stored = earlier_calibration(path)
+    earlier, model = None if arguments.start_over else stored, None
     if arguments.model is not None:
-        model = load_model(arguments.model, device, arguments.batch_size, arguments.max_length)
+        max_length = arguments.max_length or (earlier and earlier.usage.max_length)
+        model = load_model(arguments.model, choose_device(arguments.device), arguments.batch_size, max_length)
+    try:
+        name, predictor, layout = _calibrate(arguments, model, stored, earlier, refit=False)
+    except _KeptScoreError as error:
+        if not os.path.isfile(arguments.data) and not os.path.isdir(arguments.data):
+            raise ValueError(f"{error}. To fit the score again on a part of these rows, give --fit-share 0.5") from None
+        say("the earlier score has learned from some of these rows, so it is fitted again")
+        name, predictor, layout = _calibrate(arguments, model, stored, earlier, refit=True)
 
-    asked = methods.SCORES.get(arguments.score)
-    options = from_flags(TableOptions, arguments, task=asked and asked.task, inputs=asked and asked.cls.inputs)
-    with open_rows(arguments.data, options, Layout(), model, with_truth=True) as reader:
-        if reader is None:
-            raise ValueError(f"{name_of(arguments.data)} has no rows to calibrate on")
-        name, predictor = _build(arguments, reader.layout)
-        if predictor.score.needs_features is False:
-            reader.layout = replace(reader.layout, feature_columns=None)
-        calibrate_on(predictor.to(scoring_device(arguments.device)), reader, from_flags(OtherRows, arguments))
-
-    predictor.remember(Usage(alpha=arguments.alpha, max_length=model.max_length if model else None))
+    predictor.remember(Usage(max_length=model and model.max_length))
     if model is not None:
         record_weights(predictor, model.module, model.tokenizer)
-    predictor.save(path)
-    _summarise(predictor, name, reader.layout, path)
+    previous = keep_previous(path)
+    predictor.save(path, store_rows=True, force=True)  # Both were checked before the work.
+    _summarise(predictor, name, layout)
+    say(f"wrote {path}" + (f", and kept the earlier calibration as {previous}" if previous else ""))
+
+
+class _KeptScoreError(ValueError):
+    """The earlier score was fitted on a part of the table that is now to calibrate it."""
+
+
+def _calibrate(
+    arguments: Namespace, model: Any, stored: Predictor | None, earlier: Predictor | None, *, refit: bool
+) -> tuple[str, Predictor, Layout]:
+    alpha = arguments.alpha or (earlier.alpha if earlier else DEFAULT_ALPHA)
+    others, had_rows = from_flags(OtherRows, arguments), earlier is not None and earlier.score.stores_rows
+    with ExitStack() as stack:
+        reader, earlier = _open(stack, arguments, model, earlier)
+        name, predictor = choose_predictor(method_flags(vars(arguments)), reader, others, alpha, earlier, refit=refit)
+        keeps_score = earlier is not None and predictor.score is earlier.score
+        if predictor.score.stores_rows and not (arguments.store_rows or (keeps_score and had_rows)):
+            raise ValueError(rows_need_consent(f"--score {name}"))
+        learned = learned_rows(stored) if stored else {}
+        if not keeps_score:
+            learned.pop("fitted", None)
+        if stored and (model is None or staleness(stored, lambda: fingerprint(model.module))):
+            learned.pop("trained", None)  # Other weights may have had other training rows.
+        table = earlier.usage.table if earlier and keeps_score and predictor.score.learns_from_preds else None
+        predictor.alpha = alpha
+        calibration = TableCalibration(predictor.to(scoring_device(arguments.device)), reader, others, learned)
+        try:
+            calibration.run()
+        except ReusedRowsError as error:
+            if keeps_score and predictor.usage.score_fitted_on == "half":
+                raise _KeptScoreError(error) from error
+            raise
+        if table and not predictor.score._fitted_rows and calibration.repeats(table["sample"]):
+            # A file of format 1 does not say which rows of its table fitted the score.
+            raise _KeptScoreError(f"{reader.name} holds rows that the earlier calibration used")
+    return name, predictor, reader.layout
+
+
+def _open(
+    stack: ExitStack, arguments: Namespace, model: Any, earlier: Predictor | None
+) -> tuple[RowReader, Predictor | None]:
+    """Opens the table with the columns of the `earlier` calibration, which is dropped if it is for other outputs."""
+    asked = methods.SCORES.get(arguments.score)
+    options = from_flags(TableOptions, arguments, task=asked and asked.task, inputs=asked and asked.cls.inputs)
+    known = Layout() if earlier is None else Layout.of(earlier)
+    if earlier is not None and (asked or arguments.features or arguments.fit or arguments.fit_share):
+        known = replace(known, needs_features=None)
+    fits = earlier is None or asked is None or (
+        asked.task in (None, known.task) and (asked.cls.inputs == "quantiles") == (known.kind == "quantiles")
+    )  # fmt: skip
+    fits = fits and (earlier is None or model is None or known.names in ([], model.names))
+    if fits:
+        try:
+            reader = stack.enter_context(open_rows(arguments.data, options, known, model, with_truth=True))
+        except ValueError as error:
+            if earlier is None:
+                raise
+            if not os.path.isfile(arguments.data) and not os.path.isdir(arguments.data):
+                raise ValueError(f"{error}. To ignore the earlier calibration, give --start-over") from error
+        else:
+            if reader is None:
+                raise ValueError(f"{name_of(arguments.data)} has no rows to calibrate on")
+            return reader, earlier
+    opened = _open(stack, arguments, model, None)
+    say("the earlier calibration is for other outputs, so only its alpha is kept")
+    return opened
 
 
 def _check_inputs(arguments: Namespace) -> None:
@@ -63,36 +138,17 @@ def _check_inputs(arguments: Namespace) -> None:
         raise ValueError("give --fit or --fit-share, not both")
     for flag, path in (("--train", arguments.train), ("--fit", arguments.fit)):
         if path not in (None, "-") and arguments.data != "-" and Path(path).samefile(arguments.data):
-            warn(f"{flag} and --data are one file, which {VOIDS}. Leave {flag} out, or give it other rows")
+            raise ValueError(
+                f"{flag} and --data are one file, but calibration needs rows that nothing has learned from. Leave "
+                f"{flag} out, or give it other rows"
+            )
 
 
-def _build(arguments: Namespace, layout: Layout) -> tuple[str, Predictor]:
-    given = {name: value for name, value in vars(arguments).items() if value is not None}
-    chosen = methods.choose(given, layout.task, layout.kind)
-    name = list(chosen)[-1]
-    for flag in chosen[name].all_flags():
-        if flag.needs_train and arguments.train is None:
-            # Learning which labels go together from a part of --data would cost more calibration rows than it gains.
-            if given.get(flag.name):
-                raise ValueError(f"{flag.option} needs --train, whose labels show which labels go together")
-            given[flag.name] = 0.0
-            say("without --train, no combination of labels is penalised; the training rows' labels give smaller sets")
-    of_labels = {} if layout.is_regression else {"inputs": layout.kind, "label_names": layout.names}
-    predictor = methods.build(chosen, given, task=layout.task, **of_labels)
-    if predictor.score.needs_features and layout.feature_columns is None:
-        raise ValueError(f"--score {name} adapts to each row's features: name their columns with --features")
-    if arguments.features is not None and predictor.score.needs_features is False:
-        raise ValueError(f"{name} does not use --features: for regression, --score learned-ellipsoid does")
-    return name, predictor
-
-
-def _summarise(predictor: Predictor, name: str, layout: Layout, path: Path) -> None:
+def _summarise(predictor: Predictor, name: str, layout: Layout) -> None:
     warn_of_lookalikes(predictor.group_sizes)
     for group in predictor.group_sizes or [None]:
         predictor.threshold(group=group)  # This warns if there are too few rows for --alpha.
     what = f"{len(layout.names):,} {'target' if layout.is_regression else 'label'}{'s' * (len(layout.names) != 1)}"
     groups = f" in {len(predictor.group_sizes):,} groups" if predictor.group_sizes else ""
-    say(
-        f"calibrated {name} on {predictor.n_calibration:,} rows{groups}: {layout.kind} for {what}, {some(layout.names)}"
-    )
-    say(f"wrote {path}")
+    rows = f"{predictor.n_calibration:,} rows{groups} at alpha {predictor.alpha:g}"
+    say(f"calibrated {name} on {rows}: {layout.kind} for {what}, {some(layout.names)}")

@@ -9,17 +9,17 @@ from conformal_torch.cli.arguments import from_flags
 from conformal_torch.cli.shards import rank, results_in_order, shard_folder
 from conformal_torch.core.columns import AnswerOptions
 from conformal_torch.core.console import printable, say
+from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.request import Request
-from conformal_torch.core.usage import UsedTable
 from conformal_torch.evaluation.measuring import SETS_IN_AN_EXAMPLE, conclude, measure
 from conformal_torch.evaluation.result import Evaluation
 from conformal_torch.evaluation.tally import Tally
+from conformal_torch.io.held_out import Wanted, held_out_rows
 from conformal_torch.io.layout import Layout
 from conformal_torch.io.options import TableOptions
 from conformal_torch.io.paths import check_destination, check_source, name_of
 from conformal_torch.io.row_reader import MissingTargets, RowReader, Shard, open_rows
 from conformal_torch.models.calibrated import ModelOptions, load_calibrated
-from conformal_torch.splitting import Split
 
 _STALE = "The calibration was made with other weights, so the coverage guarantee does not hold."
 
@@ -37,13 +37,10 @@ def run(arguments: Namespace) -> None:
             raise ValueError(f"{name_of(arguments.data)} has no rows to evaluate")
         shown = AnswerOptions(reader.layout.names, SETS_IN_AN_EXAMPLE)
         request = Request(predictor, arguments.alpha or predictor.alpha, arguments.non_empty, shown)
-        used = _split_table(predictor.usage.table, reader)
+        held_out = _held_out(predictor, reader, arguments.data)
 
         def work(shard: Shard) -> list[Any]:
-            wanted, missing = None, MissingTargets()
-            if used is not None:
-                held_out = Split(used["hold_out"], seed=used["seed"]).held_out(shard.positions)
-                wanted = held_out | (shard.positions >= used["rows"])
+            wanted, missing = held_out and held_out(shard.positions), MissingTargets()
             rows = reader.read(shard, wanted, missing)
             return [measure(request, rows, with_examples=arguments.report is not None).to_json(), vars(missing)]
 
@@ -60,18 +57,15 @@ def run(arguments: Namespace) -> None:
                 _present(replace(result, data=reader.name, model=arguments.model), arguments)
 
 
-def _split_table(table: UsedTable | None, reader: RowReader) -> UsedTable | None:
-    """Gives the calibration's record of this very table, if it held out some of its rows."""
-    if table is None or not table["hold_out"]:
-        return None
-    same = table["opening"] == reader.first_rows_digest()
-    if rank() == 0:
+def _held_out(predictor: Predictor, reader: RowReader, path: str) -> Wanted | None:
+    wanted, table = held_out_rows(predictor, reader, path), predictor.usage.table
+    if rank() == 0 and table is not None and table["hold_out"]:
         say(
             f"{reader.name} is the table that was calibrated on: only its held-out rows are evaluated"
-            if same
-            else f"{reader.name} does not begin like the table that was calibrated on: all of its rows are evaluated"
+            if wanted
+            else f"{reader.name} is not the table that was calibrated on: all of its rows are evaluated"
         )
-    return table if same else None
+    return wanted
 
 
 def _present(result: Evaluation, arguments: Namespace) -> None:

@@ -27,7 +27,7 @@ from conformal_torch.weights import fingerprint
 # A rank with little to do waits this long for the others. One that dies is noticed at once, by its closed sockets.
 _PATIENCE = timedelta(days=7)
 # These say where things are or how they are shown. Any other argument may change a shard's result.
-_SAME_RESULT = {"data", "model", "calibration", "output", "json", "shards", "device"}
+_SAME_RESULT = {"data", "model", "calibration", "output", "json", "shards", "device", "force"}
 
 
 def world_size() -> int:

@@ -33,15 +33,17 @@ def _hashed(contents: Iterable[bytes]) -> np.ndarray:
     return np.array([int.from_bytes(hashlib.blake2b(each, digest_size=6).digest()) for each in contents], np.int64)
 
 
-def distinctive(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """The digests that one table has once. A row that recurs in it proves nothing by turning up in another."""
+def sample_of(parts: Sequence[np.ndarray]) -> DigestSample:
+    """Makes a record, of constant size, of the rows with these digests."""
     values, counts = np.unique(np.concatenate([np.empty(0, np.int64), *parts]), return_counts=True)
-    return values[counts == 1]
+    once = values[counts == 1]  # A row that recurs in one table proves nothing by turning up in another.
+    # Good and Turing's estimate of how often a new row equals one of those.
+    by_chance = 2 * float((counts == 2).sum()) / max(int(counts.sum()), 1)
+    return {"digests": once[:_SAMPLED_DIGESTS].tolist(), "of": len(once), "by_chance": by_chance}
 
 
-def sample_of(used: np.ndarray) -> DigestSample:
-    """Makes a record, of constant size, of these sorted digests."""
-    return {"digests": used[:_SAMPLED_DIGESTS].tolist(), "of": len(used)}
+def distinctive(parts: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    return parts
 
 
 def repeats(rows: Rows, sample: DigestSample) -> int:
@@ -49,9 +51,9 @@ def repeats(rows: Rows, sample: DigestSample) -> int:
     return int(np.isin(row_digests(rows), sample["digests"]).sum())
 
 
-def used_share(repeated: int, rows: int, sample: DigestSample | None = None) -> float | None:
-    """The share of `rows` that were used before, if that matters. With `sample`, only its rows were looked for."""
+def used_share(repeated: int, rows: int, sample: DigestSample) -> float | None:
+    """Gives the share of `rows` that were used before, if it matters. `repeated` of them are in the sample."""
     if repeated < _FEWEST_REPEATS:
         return None
-    share = min(repeated / rows * (sample["of"] / len(sample["digests"]) if sample else 1), 1.0)
-    return share if share >= _SMALLEST_SHARE else None
+    share = min(repeated / rows * sample["of"] / len(sample["digests"]), 1.0)
+    return share if share >= _SMALLEST_SHARE + 3 * sample.get("by_chance", 0.0) else None

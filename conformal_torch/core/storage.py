@@ -52,9 +52,9 @@ def save(predictor: Storable, path: str | os.PathLike[str], *, store_rows: bool 
 
 
 def rows_need_consent(holder: str) -> str:
-    """Words the refusal to store a score of the class `holder`, which keeps raw rows."""
+    """Words the refusal to store the score `holder`, which keeps raw rows."""
     return (
-        f"this {holder} keeps the features and errors of every fitting row, so whoever gets its file or checkpoint "
+        f"{holder} keeps the features and errors of every fitting row, so whoever gets its file or checkpoint "
         "can read them. Allow that with store_rows=True (--store-rows), or use a score that keeps none, such as "
         "AutoScore (--score auto)"
     )

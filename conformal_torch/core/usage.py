@@ -14,6 +14,8 @@ class DigestSample(TypedDict):
 
     digests: list[int]
     of: int
+    by_chance: NotRequired[float]
+    """How often a new row has the values of one of those rows."""
 
 
 class UsedTable(TypedDict):
@@ -50,6 +52,6 @@ class Usage:
     feature_columns: list[str] | None = None
     table: UsedTable | None = None
     score_fitted_on: FitSource | None = None
-    """Where the callback fitted the score, which decides whether a later pass may use that fit again."""
+    """Where the score was fitted, which decides whether a later calibration may use that fit again."""
     score_settings: str | None = None
     """A digest of the settings that the callback's score was created with."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,138 +10,183 @@ from torch import Tensor
 
 from conformal_torch.core import reuse
 from conformal_torch.core.console import progress, say
+from conformal_torch.core.copies import SeenRows
 from conformal_torch.core.errors import warn
+from conformal_torch.core.fitted_rows import fitted_rows, refuse_fitted_rows, row_digests
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.rows import Rows
-from conformal_torch.core.usage import Usage, UsedTable
+from conformal_torch.core.usage import DigestSample, Usage, UsedTable
 from conformal_torch.fitting import fit_score
+from conformal_torch.io.held_out import RowMarks
+from conformal_torch.io.learned_rows import LearnedRows, refuse_learned_rows, remember_learned_rows
 from conformal_torch.io.missing_targets import MissingTargets
 from conformal_torch.io.paths import name_of
 from conformal_torch.io.row_reader import RowReader, open_rows
+from conformal_torch.io.table_split import OtherRows, TableSplit
 from conformal_torch.io.tables import TableError
-from conformal_torch.splitting import Split
-
-VOIDS = "voids the coverage guarantee: calibration needs rows that nothing has learned from"
-_FIT_SHARE = 0.5
+from conformal_torch.rules.stored_alarm import ReferenceRows
 
 
-@dataclass(frozen=True)
-class OtherRows:
-    """Which rows train, fit or are held out. Each field is the command's flag of the same name."""
+class TableCalibration:
+    """One run of `calibrate`: it fits the score unless that is fitted, calibrates, and remembers the rows' use."""
 
-    train: str | None = None
-    fit: str | None = None
-    fit_share: float | None = None
-    hold_out: float | None = None
-    seed: int = 0
+    def __init__(self, predictor: Predictor, reader: RowReader, others: OtherRows, learned: LearnedRows) -> None:
+        self._predictor, self._reader, self._others, self._learned = predictor, reader, others, dict(learned)
+        score = predictor.score
+        # A regression score has no use for training labels, so there --train can only mean the rows to fit on.
+        self._fit_path = others.fit or (others.train if reader.layout.is_regression else None)
+        asked = self._fit_path is not None or others.fit_share is not None
+        self._fits_on_outputs = score.learns_from_preds and (asked or not score.is_fitted)
+        if not score.learns_from_preds and (others.fit or others.fit_share):
+            warn(f"{predictor.description} learns nothing from outputs, so --fit and --fit-share are not used")
+        self._splits = self._fits_on_outputs and self._fit_path is None
+        self._opening = reader.first_rows_digest()
+        self._split = TableSplit(reader, others, fits=self._splits)
+        self._marks = RowMarks()
+        self._fitted: np.ndarray | None = None  # The digests of the rows that this run fitted on.
+        self._held_out: list[np.ndarray] = []
+        self._used: list[np.ndarray] = []  # The digests of all rows that fit or calibrate.
 
+    def run(self) -> None:
+        """Leaves the predictor calibrated."""
+        reader, score = self._reader, self._predictor.score
+        train_labels, fitting = None, None
+        if not reader.layout.is_regression and self._others.train is not None:
+            train_labels = self._train_labels(self._others.train)
+        parts: Iterable[Rows] = self._read()
+        if self._splits or score.follows_errors or reader.options.time_column:
+            # The fit must end before the first row is scored, and standard input is read only once.
+            rows = _in_time_order(Rows.join([part.to(torch.device("cpu")) for part in parts]))
+            if self._splits:
+                fits = self._split.fits(rows.keys)
+                fitting, rows = rows.take(fits), rows.take(~fits)
+            parts = (rows.take(part).to(reader.device) for part in torch.arange(len(rows)).split(len(reader.first)))
+        if self._fits_on_outputs and self._fit_path is not None:
+            fitting = self._fitting_rows(self._fit_path)
+        if fitting is not None or not score.is_fitted:
+            self._fit(fitting, train_labels)
+        self._calibrate(parts, train_labels)
+        self._remember()
 
-@dataclass
-class _Seen:
-    """What reading a table leaves behind."""
+    def repeats(self, sample: DigestSample) -> bool:
+        """Says whether the rows that `run` used include some of those in an earlier calibration's `sample`."""
+        used = np.concatenate(self._used)
+        return reuse.used_share(int(np.isin(used, sample["digests"]).sum()), len(used), sample) is not None
 
-    rows: int = 0
-    held_out: int = 0
-    digests: list[np.ndarray] = field(default_factory=list)
-    """The digests of the rows that were used, which the held-out ones are not."""
+    def _read(self) -> Iterator[Rows]:
+        """Yields the rows that fit or calibrate, and after the last refuses a table that cannot give the guarantee."""
+        reader, missing = self._reader, MissingTargets()
+        with progress("calibrating") as bar:
+            for shard in self._split.shards:
+                rows = reader.read(shard, self._split.used(shard.positions), missing)
+                self._held_out.append(self._split.held_out(shard.positions))
+                if self._others.hold_out:
+                    self._marks.add(reader, shard)
+                self._used.append(reuse.row_digests(rows))
+                self._split.watch(rows, self._predictor.score)
+                bar.update(len(shard.ids))
+                yield rows
+        missing.settle(reader.options, reader.training_labels)
+        refuse_learned_rows(self._learned, np.concatenate(self._used), reader.name)
+        self._split.refuse_dependent_rows()
 
+    def _fit(self, rows: Rows | None, train_labels: Tensor | None) -> None:
+        reader, score = self._reader, self._predictor.score
+        if rows is not None:
+            say(f"fitting on {len(rows):,} rows")
+            self._fitted = reuse.row_digests(rows)
+        elif train_labels is None:
+            train_labels = torch.zeros(1, len(reader.layout.names))
+        fit_score(score, rows and rows.to(reader.device), train_labels)
+        if summary := score.fit_summary():
+            say(summary)
 
-def calibrate_on(predictor: Predictor, reader: RowReader, others: OtherRows) -> None:
-    """Fits the score unless it is fitted, calibrates on the remaining rows of `reader`, and remembers their use."""
-    layout, score = reader.layout, predictor.score
-    learns = score.learns_from_preds and not score.is_fitted
-    # A regression score has no use for training labels, so there --train can only mean the rows to fit on.
-    fit_path = others.fit or (others.train if layout.is_regression else None)
-    splits = learns and fit_path is None
-    split = Split(others.hold_out or 0.0, (others.fit_share or _FIT_SHARE) if splits else 0.0, others.seed)
-    if not learns and (others.fit or others.fit_share):
-        warn(f"{predictor.description} learns nothing from outputs, so --fit and --fit-share are not used")
+    def _calibrate(self, parts: Iterable[Rows], train_labels: Tensor | None) -> None:
+        predictor, reader = self._predictor, self._reader
+        scores, digests, groups, kept, any_label = [], [], [], [], False
+        reference = ReferenceRows(predictor)
+        for rows in filter(None, parts):
+            scores.append(predictor.scores(rows.preds, rows.target, features=rows.features).cpu())
+            digests.append(row_digests(rows.preds, rows.target))
+            reference.add(rows, scores[-1])
+            groups += [] if rows.groups is None else rows.groups.tolist()
+            kept += [rows] if predictor.score.follows_errors else []
+            any_label = any_label or bool(rows.target.any())
+        if not scores:
+            raise ValueError(f"{reader.name} has too few rows: none is left to calibrate on")
+        if not any_label and not reader.layout.is_regression:
+            warn(f"no row of {reader.name} has a label: if their column is another, name it with --label-column")
+        if self._fitted is not None and not self._splits:
+            refuse_learned_rows({"fitted": SeenRows.of(self._fitted)}, np.concatenate(self._used), reader.name)
+        fitted = {} if self._splits else dict(predictor.score._fitted_rows or {})
+        if train_labels is not None:
+            fitted["train_targets"] = fitted_rows(None, train_labels, None)["targets"]
+        refuse_fitted_rows(dict(sorted(fitted.items(), reverse=True)), np.concatenate(digests))
+        if kept:  # Such a score moves from row to row, so the rule needs the rows themselves.
+            rows = Rows.join(kept)
+            predictor.calibrate(rows.preds, rows.target, features=rows.features, groups=groups or None)
+        else:
+            predictor.calibrate_scores(predictor.join_scores(scores), groups=groups or None)
+        predictor.drift_reference = reference.reference()
 
-    first_rows, seen, learned, trained = reader.first_rows_digest(), _Seen(), _Seen(), _Seen()
-    train_labels, fitting = None, None
-    if not layout.is_regression and not score.is_fitted and others.train is not None:
-        train_labels = _train_labels(others.train, reader, trained)
-    parts: Iterable[Rows] = _read(reader, split, "calibrating", seen)
-    if splits:
-        parts = list(parts)  # The fit must end before the first row is scored, and standard input is read only once.
-        fitting = Rows.join([rows.take(split.fits(rows.keys)) for rows in parts])
-        parts = [rows.take(~split.fits(rows.keys)).to(reader.device) for rows in parts]
-    elif learns and fit_path is not None:
-        fitting = _fitting_rows(fit_path, reader, learned)
-    elif train_labels is None:
-        train_labels = torch.zeros(1, len(layout.names))
-    if fitting:
-        say(f"fitting on {len(fitting):,} rows")
-    if not score.is_fitted:
-        fit_score(score, fitting and fitting.to(reader.device), train_labels)
-
-    _calibrate(predictor, parts, reader)
-    if split.hold_out and not seen.held_out:
-        raise ValueError(f"--hold-out {split.hold_out:g} holds out none of the {seen.rows:,} rows of {reader.name}")
-    if split.hold_out:
-        say(f"held out {seen.held_out:,} of {seen.rows:,} rows: evaluate uses those alone when given the same table")
-    used, fitted = reuse.distinctive(seen.digests), reuse.distinctive(learned.digests)
-    for path, digests in ((others.train, reuse.distinctive(trained.digests)), (fit_path, fitted)):
-        if reuse.used_share(repeated := len(np.intersect1d(used, digests)), seen.rows):
-            warn(f"{repeated:,} rows of {reader.name} are also in {path}. If they are copies, that {VOIDS}")
-    sample = reuse.sample_of(np.union1d(used, fitted))
-    table = UsedTable(opening=first_rows, rows=seen.rows, hold_out=split.hold_out, seed=split.seed, sample=sample)
-    predictor.remember(layout.usage())
-    predictor.remember(Usage(table=table))
-
-
-def _calibrate(predictor: Predictor, parts: Iterable[Rows], reader: RowReader) -> None:
-    scores, groups, any_label = [], [], False
-    for rows in filter(None, parts):
-        scores.append(predictor.scores(rows.preds, rows.target, features=rows.features).cpu())
-        groups += [] if rows.groups is None else rows.groups.tolist()
-        any_label = any_label or bool(rows.target.any())
-    if not scores:
-        raise ValueError(f"{reader.name} has too few rows: none is left to calibrate on")
-    if not any_label and not reader.layout.is_regression:
-        warn(f"no row of {reader.name} has a label: if their column is another, name it with --label-column")
-    predictor.calibrate_scores(predictor.join_scores(scores), groups=groups or None)
-
-
-def _read(reader: RowReader, split: Split, task: str, seen: _Seen) -> Iterator[Rows]:
-    """Yields the rows that are not held out."""
-    missing = MissingTargets()
-    with progress(task) as bar:
-        for shard in reader.shards():
-            held_out = split.held_out(shard.positions)
-            rows = reader.read(shard, ~held_out, missing)
-            seen.held_out += int(held_out.sum())
-            seen.rows += len(shard.ids)
-            seen.digests.append(reuse.row_digests(rows))
-            bar.update(len(shard.ids))
-            yield rows
-    missing.settle(reader.options, reader.training_labels)
-
-
-def _fitting_rows(path: str, like: RowReader, seen: _Seen) -> Rows:
-    known = replace(like.layout, needs_features=like.layout.feature_columns is not None)
-    with open_rows(path, like.options, known, like.model, with_truth=True) as reader:
-        if reader is None:
-            raise ValueError(f"{name_of(path)} has no rows to fit on")
-        reader.layout = replace(reader.layout, group_column=None)
-        return Rows.join(list(_read(reader, Split(), "fitting", seen)))
-
-
-def _train_labels(path: str, like: RowReader, seen: _Seen) -> Tensor:
-    """Reads the labels as sparse `[n, c]`. The model does not run on these rows."""
-    layout, places, rows = like.layout, [torch.empty(2, 0, dtype=torch.int64)], 0
-    for batch, labels in like.training_rows(path):
-        places.append(torch.from_numpy(np.stack(labels.nonzero()) + np.array([[rows], [0]])))
-        rows += len(labels)
-        if layout.output_columns is None:
-            with suppress(TableError):  # Training rows may come without their texts.
-                seen.digests.append(reuse.text_digests(batch.texts(layout.text_columns)))
-    if not rows:
-        raise ValueError(f"{name_of(path)} has no training rows")
-    indices = torch.cat(places, dim=1)
-    if not indices.numel():
-        raise ValueError(
-            f"no row of {name_of(path)} has a label: if their column is another, name it with --label-column"
+    def _remember(self) -> None:
+        predictor, reader, others = self._predictor, self._reader, self._others
+        held_out = np.concatenate(self._held_out)
+        if others.hold_out:
+            counts = f"{held_out.sum():,} of the {len(held_out):,} rows of {reader.name}"
+            if not held_out.any():
+                raise ValueError(f"--hold-out {others.hold_out:g} holds out none of the {len(held_out):,} rows")
+            say(f"held out {'the last ' * self._split.by_time}{counts}: evaluate uses those alone in the same table")
+            predictor.table_rows = {"marks": self._marks.state(held_out)}
+        if self._fitted is not None:
+            self._learned["fitted"] = SeenRows.of(self._fitted)
+            predictor.remember(Usage(score_fitted_on="half" if self._splits else "given"))
+        remember_learned_rows(predictor, self._learned)
+        used = [*self._used, *([] if self._splits or self._fitted is None else [self._fitted])]
+        table = UsedTable(
+            rows=len(held_out), hold_out=others.hold_out or 0.0, seed=others.seed, sample=reuse.sample_of(used)
         )
-    ones = torch.ones(indices.shape[1], dtype=torch.uint8)
-    return torch.sparse_coo_tensor(indices, ones, (rows, len(layout.names)), check_invariants=True).coalesce()
+        if self._split.is_by_position:
+            table["opening"] = self._opening
+        layout = reader.layout
+        if predictor.score.needs_features is False:
+            layout = replace(layout, feature_columns=None)
+        predictor.remember(replace(layout.usage(), table=table))
+
+    def _fitting_rows(self, path: str) -> Rows:
+        like, missing = self._reader, MissingTargets()
+        known = replace(like.layout, needs_features=like.layout.feature_columns is not None)
+        with open_rows(path, replace(like.options, split_by=None), known, like.model, with_truth=True) as reader:
+            if reader is None:
+                raise ValueError(f"{name_of(path)} has no rows to fit on")
+            reader.layout, parts = replace(reader.layout, group_column=None), []
+            with progress("fitting") as bar:
+                for shard in reader.shards():
+                    parts.append(reader.read(shard, None, missing))
+                    bar.update(len(shard.ids))
+        missing.settle(like.options, like.training_labels)
+        return _in_time_order(Rows.join(parts))
+
+    def _train_labels(self, path: str) -> Tensor:
+        """Reads the labels as sparse `[n, c]`. The model does not run on these rows."""
+        layout, places, texts, rows = self._reader.layout, [torch.empty(2, 0, dtype=torch.int64)], [], 0
+        for batch, labels in self._reader.training_rows(path):
+            places.append(torch.from_numpy(np.stack(labels.nonzero()) + np.array([[rows], [0]])))
+            rows += len(labels)
+            if layout.output_columns is None:
+                with suppress(TableError):  # Training rows may come without their texts.
+                    texts.append(reuse.text_digests(batch.texts(layout.text_columns)))
+        if not rows:
+            raise ValueError(f"{name_of(path)} has no training rows")
+        if not (indices := torch.cat(places, dim=1)).numel():
+            raise ValueError(
+                f"no row of {name_of(path)} has a label: if their column is another, name it with --label-column"
+            )
+        if texts:
+            self._learned["trained"] = SeenRows.of(np.concatenate(texts))
+        ones = torch.ones(indices.shape[1], dtype=torch.uint8)
+        return torch.sparse_coo_tensor(indices, ones, (rows, len(layout.names)), check_invariants=True).coalesce()
+
+
+def _in_time_order(rows: Rows) -> Rows:
+    return rows if rows.times is None else rows.take(torch.from_numpy(rows.times.argsort(kind="stable")))

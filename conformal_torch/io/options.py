@@ -52,7 +52,10 @@ class TextReader(Protocol):
     """A model that makes the outputs from a table's texts."""
 
     names: list[str]
-    is_regressor: bool
+
+    @property
+    def is_regressor(self) -> bool | None:
+        """Whether the outputs are a regressor's. With None, the table decides."""
 
     def outputs(self, texts: list[str], kind: str, places: list[str]) -> "Tensor":
         """Gives the `kind` of output that a calibration takes. `places` name the texts in an error."""

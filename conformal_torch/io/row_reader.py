@@ -170,6 +170,13 @@ class RowReader:
         missing.settle(self.options)
         self.training_labels = counts
 
+    def contents(self, shard: Shard) -> tuple[list[str] | None, np.ndarray, np.ndarray]:
+        """The shard's texts if a model reads any, and its saved outputs and its truth as `[B, ...]`. No model runs."""
+        batch, truth = shard.batch, self._truth(shard.batch)
+        texts = None if self.model is None or self.layout.input_columns else self._texts(batch)
+        outputs = self._saved_outputs(batch) if self.model is None else np.empty((len(batch), 0))
+        return texts, outputs.reshape(len(batch), -1), outputs[:, :0] if truth is None else truth.values
+
     def first_rows_digest(self) -> str:
         """Digests the first rows, which recognises the table also after it is saved in another format."""
         batch, digest = self.first, hashlib.blake2b(digest_size=16)
