@@ -20,8 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     try:
         with _cleaning_up_when_terminated(), plain_warnings():
-            import_module(f"{__name__}.{arguments.command}").run(arguments)
+            status = import_module(f"{__name__}.{arguments.command}").run(arguments)
             sys.stdout.flush()
+            return status or 0
     except BrokenPipeError:
         # The reader has all it wants. Python flushes stdout once more at exit, which must not complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -18,6 +18,7 @@ with a transformers model:
   conformal-torch calibrate --model DIR --train train.jsonl --data calibration.jsonl
   conformal-torch predict   --model DIR --data new.jsonl --alpha 0.1
   conformal-torch evaluate  --model DIR --data test.jsonl --report report.html
+  conformal-torch update    --model DIR --data newly_labelled.jsonl
 
 with one table of any model's outputs (columns logit_*, prob_*, or pred_* and target_*):
   conformal-torch calibrate --data table.csv --hold-out 0.25
@@ -37,6 +38,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         ("calibrate", _calibrate, "--data FILE [--train FILE]", "calibrate on labelled rows that the model never saw"),
         ("predict", _predict, "(--data FILE | --text TEXT)", "write each new row's label sets or region"),
         ("evaluate", _evaluate, "--data FILE", "measure coverage and size on labelled rows"),
+        ("update", _update, "--data FILE", "move the calibration forward with newly labelled rows"),
     ):
         command = commands.add_parser(
             name,
@@ -139,7 +141,24 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
     add("--data", required=True, metavar="FILE", help=f"the test rows: {_FORMATS}")
     add("--json", action="store_true", help="print one JSON object in place of the summary")
     add("--report", type=Path, metavar="FILE", help="also write a self-contained HTML page")
+    add("--show-text", action="store_true", help="let the report hold the texts of its example rows")
+    add("--check", action="store_true", help="exit with status 3 if the promise is broken, for a scheduled job")
+    add(
+        "--replay",
+        type=_whole_number(0, 40_000),
+        nargs="?",
+        const=0,
+        metavar="DELAY",
+        help="also show what update would have given, with each label DELAY rows late (default: 0)",
+    )
     _using_a_calibration(command)
+
+
+def _update(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--data", required=True, metavar="FILE", help=f"the newly labelled rows: {_FORMATS}")
+    add("--answers", action="append", metavar="FILE", help="what predict wrote for them; may be repeated")
+    add("--json", action="store_true", help="print one JSON object in place of the summary")
 
 
 def _using_a_calibration(command: argparse.ArgumentParser) -> None:
