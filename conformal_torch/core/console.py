@@ -21,7 +21,8 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     """Shows one message to the person at the keyboard."""
-    tqdm.write(printable(message), file=sys.stderr)
+    # In a log, tqdm would draw a counter that was meant to stay hidden.
+    (tqdm.write if sys.stderr.isatty() else print)(printable(message), file=sys.stderr)
 
 
 def some(names: Sequence[str]) -> str:
