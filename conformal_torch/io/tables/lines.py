@@ -25,7 +25,8 @@ class Lines:
     def __init__(self, stream: BinaryIO, name: str, encoding: str) -> None:
         try:
             encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-            self.text = io.TextIOWrapper(stream, encoding=encoding, newline="")
+            # Cells get \n for every line end anyway, and translating is faster than searching for all three.
+            self.text = io.TextIOWrapper(stream, encoding=encoding)
         except LookupError:
             raise TableError(f"{encoding!r} is not an encoding; try --encoding cp1252 or --encoding utf-16") from None
         self.name = name

@@ -22,7 +22,7 @@ class RegularSplitter:
         self.delimiter = delimiter
         self.numeric: set[int] = set()
         self._names = list(map(str, range(width)))
-        self._borders = np.isin(np.arange(256), [ord(mark) for mark in f'{delimiter}"\r\n'])
+        self._borders = np.isin(np.arange(256), [ord(mark) for mark in f'{delimiter}"\n'])
 
     def block(self, lines: list[str], first: int) -> "RegularBlock | None":
         """The lines from number `first` on, or None unless each is one whole row with orderly quotes."""
@@ -80,6 +80,8 @@ class RegularBlock(Block):
         return self._split_again.cells(columns)
 
     def matrix(self, columns: Sequence[int], decimal_point: bool) -> np.ndarray | None:
+        if decimal_point and self._converted.issuperset(columns):
+            return _if_finite(self._table.select(columns).to_tensor().to_numpy())
         arrays = [self._table.column(column) for column in columns]
         if not decimal_point and (
             not self._converted.isdisjoint(columns) or any(b"." in each.buffers()[2].to_pybytes() for each in arrays)
@@ -91,10 +93,14 @@ class RegularBlock(Block):
             return None
         if decimal_point:
             self._splitter.numeric.update(set(columns) - {0})  # The first column is also searched for a total.
-        # The two libraries accept different spellings of NaN and infinity.
-        return numbers if np.isfinite(numbers).all() else None
+        return _if_finite(numbers)
 
     @cached_property
     def _split_again(self) -> Block:
         rows = csv.reader(self._lines, delimiter=self._splitter.delimiter, skipinitialspace=True)
         return Block([Record(0, row, 0) for row in rows])
+
+
+def _if_finite(numbers: np.ndarray) -> np.ndarray | None:
+    # The two libraries accept different spellings of NaN and infinity.
+    return numbers if np.isfinite(numbers).all() else None

@@ -42,7 +42,7 @@ class JsonSplitter:
 
     def block(self, lines: list[str], first: int) -> "JsonBlock | None":
         """The lines from number `first` on, or None unless each is one object with values of those types."""
-        if not self.pays or not all(line[0] == "{" and line[-3:].rstrip("\r\n")[-1:] == "}" for line in lines):
+        if not self.pays or not all(line[0] == "{" and line.endswith(("}\n", "}")) for line in lines):
             return None
         try:
             data = "".join(lines).encode()
