@@ -12,6 +12,7 @@ import torch
 
 from conformal_torch.cli.arguments import from_flags
 from conformal_torch.cli.shards import rank, results_in_order, shard_folder
+from conformal_torch.core.atomic import refuse_to_replace
 from conformal_torch.core.columns import AnswerOptions, Column
 from conformal_torch.core.console import printable, say
 from conformal_torch.core.region import Region
@@ -19,6 +20,7 @@ from conformal_torch.core.request import Request
 from conformal_torch.core.rows import Rows, strings
 from conformal_torch.io.layout import Layout
 from conformal_torch.io.options import TableOptions, TextReader
+from conformal_torch.io.own_output import is_own_output
 from conformal_torch.io.paths import check_destination, check_source, name_of
 from conformal_torch.io.review_queue import QueueRequest
 from conformal_torch.io.row_reader import Shard, open_rows
@@ -26,6 +28,7 @@ from conformal_torch.io.spreadsheet_cells import header
 from conformal_torch.io.tables.cells import as_text
 from conformal_torch.io.writers import check_format, encode, format_of, write
 from conformal_torch.models.calibrated import Calibrated, ModelOptions, load_calibrated
+from conformal_torch.rules.stored_alarm import StoredAlarm
 
 _HEADING_WIDTH = 100
 _SPREADSHEETS = ("csv", "xlsx")
@@ -49,6 +52,8 @@ def run(arguments: Namespace) -> None:
         arguments.queue |= getattr(loaded.predictor, "decides", False)
     if rank() == 0:
         check_destination(arguments.output, arguments.data, loaded.path)
+        if arguments.output is not None and not arguments.force:
+            refuse_to_replace(arguments.output, is_own_output, "an untouched output of predict")
     if not loaded.predictor.has_groups and (arguments.group or arguments.group_column):
         raise ValueError(f"{loaded.path} was calibrated without groups: give --group-column to calibrate")
     if model is not None and arguments.text is not None:
@@ -68,16 +73,19 @@ def run(arguments: Namespace) -> None:
         types = _field_types(request, reader.no_features())
         kept_names = [] if arguments.keep is None else _kept_names(reader.table.select(arguments.keep), types)
 
-        def work(shard: Shard) -> Answers:
+        alarm = StoredAlarm(loaded.predictor, with_labels=False)
+
+        def work(shard: Shard) -> tuple[Answers, list[Any]]:
             rows = reader.read(shard)
             cells = reader.input_columns(shard, rows, arguments.keep) if kept_names else {}
             kept = {name: Column(str, values) for name, values in zip(kept_names, cells.values(), strict=True)}
-            return _answers(request, rows, kept, arguments.format, as_json=folder is not None)
+            return _answers(request, rows, kept, arguments.format, as_json=folder is not None), alarm.read(rows)
 
         on_screen = arguments.output is None and sys.stdout.isatty()
         with results_in_order(reader, work, folder, "predicting", quiet=on_screen) as shards:
             if shards is not None:
-                counts = _write(shards, types | dict.fromkeys(kept_names, str), arguments)
+                watched = alarm.watching(shards, reader.layout.names, say)
+                counts = _write(watched, types | dict.fromkeys(kept_names, str), arguments)
     if shards is not None:
         _summarise(counts, request, arguments)
 

@@ -86,13 +86,24 @@ def test_a_rule_that_accepts_nothing_has_a_queue_on_request(run, sharp, method):
         )
 
 
+@pytest.mark.parametrize("score", ["", "--score learned --parents parents.json"])
+def test_the_default_score_and_parents_get_a_queue(run, sharp, score):
+    Path("parents.json").write_text('{"cat": "pet", "dog": "pet"}')
+    run(f"calibrate --data calibration.csv --rule selective --alpha 0.2 {score}")
+    run("predict --data new.csv -o queue.csv")
+    lines = read_csv("queue.csv")
+    assert {line["decision"] for line in lines} == {"accept", "review"}
+    guessed = {label for line in lines for label in labels_in(line["best_guess"])}
+    assert guessed == ({"pet", *LABELS[2:]} if score else set(LABELS))
+
+
 def test_label_groups_have_flags(run, sharp):
     calibrate = "calibrate --data calibration.csv --rule recall --alpha 0.3 --label-groups"
     for score in ("", "--score interaction"):
         run(calibrate, "pets=cat, dog;fish", "--label-alphas", "fish=0.05", *score.split())
         shares = run("evaluate --data new.csv --json").json["side_shares"]
         assert {each["name"]: each["promised"] for each in shares} == {"recall_of_pets": 0.7, "recall_of_fish": 0.95}
-    assert "unknown label 'bird'" in run(calibrate, "birds=bird, small", status=1).err
+    assert "unknown label 'bird'" in run(calibrate, "birds=bird, small", "--start-over", status=1).err
     run(calibrate, '{"birds": ["bird, small"]}', "--label-alphas", "birds=0.1")
 
 
@@ -190,3 +201,5 @@ def test_answers_are_told_from_data_and_from_a_persons_work(run, sharp, method):
     Path("a.txt").write_text("Notes\n  Set up the review\n")
     for name in ("a.csv", "a.parquet", "a.xlsx", "a.jsonl", "a.txt", data, "conformal.safetensors"):
         assert not is_own_output(Path(name)), name
+    assert "left alone" in run(f"predict --data {data} -o a.xlsx", status=1).err
+    run(f"predict --data {data} -o a.xlsx --force")
