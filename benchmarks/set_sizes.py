@@ -1,4 +1,4 @@
-"""Mean set size of each score: `python -m benchmarks.set_sizes [--rows N] [--few] [NAME or FILE.npz ...]`."""
+"""Set sizes of each score: `python -m benchmarks.set_sizes [--rows N] [--few | --even] [NAME or FILE.npz ...]`."""
 
 import argparse
 import math
@@ -72,17 +72,35 @@ def report_few_rows(name: str, rows: int | None) -> None:
     print("|", " | ".join([name, *cells]), "|", flush=True)
 
 
+def report_evenness(name: str, rows: int | None) -> None:
+    """Coverage at α = 0.1 in each fifth of the rows, by the score of their best combination, and the sizes."""
+    task = load_task(name)
+    (logits, labels), plain = task.test, fitted_scores(task)["learned"]
+    assert isinstance(plain, ct.LearnedInteractionScore)
+    for title, score in (("plain", plain), ("adaptive", plain.with_adaptive())):
+        sets = ct.ConformalPredictor(score).calibrate(*task.calibration).predict(logits, alpha=0.1)
+        fifths = sets.contains(labels)[plain.lowest(logits).argsort()].double().tensor_split(5)
+        sizes = log_sizes(sets[:rows])[0].exp().round()
+        cells = [f"{sizes.median():,.0f}", f"{sizes.mean():,.1f}", f"{(sizes <= 5).double().mean():.0%}"]
+        print("|", " | ".join([name, title, ", ".join(f"{each.mean():.2f}" for each in fifths), *cells]), "|")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["arxiv", "asrs", "yeast"])
     parser.add_argument("--rows", type=int, help="measure the sizes of the first test rows only")
     parser.add_argument("--few", action="store_true", help="vary the number of fitting rows, in place of α")
+    parser.add_argument("--even", action="store_true", help="compare the plain and the adaptive learned score")
     arguments = parser.parse_args()
+    measure = report
     columns = ["α", "Paper: mean (median)", "Default", "Learned", "Default's gain", "Learned's gain", "Coverage"]
-    columns = ["Data", *(map(str, FITTING_ROWS) if arguments.few else columns)]
-    print_header(*columns)
+    if arguments.few:
+        measure, columns = report_few_rows, list(map(str, FITTING_ROWS))
+    elif arguments.even:
+        measure, columns = report_evenness, ["Score", "Coverage, easy to hard", "Median", "Mean", "At most 5"]
+    print_header("Data", *columns)
     for name in arguments.names:
-        (report_few_rows if arguments.few else report)(name, arguments.rows)
+        measure(name, arguments.rows)
 
 
 if __name__ == "__main__":
