@@ -25,6 +25,22 @@ _NOT_ONE_LABEL = 1e300  # It is finite, so that a threshold which reaches it sho
 _ADVICE = "for any number of labels a row, use LearnedInteractionScore or InteractionScore (--score learned)"
 
 
+def one_hot(target: Array, n_classes: int, drop_missing: bool) -> Tensor:
+    """Turns class numbers into a 0/1 matrix, with −1 throughout a row whose class is unknown. A matrix stays."""
+    target = dense_or_coo(target, "target")
+    if target.shape[1:] not in ((), (1,)):
+        return target
+    numbers = target.to_dense().reshape(-1).double()
+    unknown = numbers.isnan() | (numbers == -1) | (numbers == -100)
+    if not drop_missing:
+        advice = "fill them in, or create the score with drop_missing=True to leave such rows out"
+        refuse_rows(unknown, "target has unknown classes (NaN, -1 or -100)", advice)
+    on = numbers[:, None] == torch.arange(n_classes, device="cpu")
+    problem = f"target has values other than the class numbers 0 to {n_classes - 1}"
+    refuse_rows(~on.any(dim=1) & ~unknown, problem, "number the classes from 0, in the order of the outputs")
+    return on.to(torch.int8).masked_fill(unknown[:, None], -1) if unknown.any() else on
+
+
 class SingleLabelScore(LabelScore, kind="single_label_score"):
     """−log of a class's probability, for outputs `[B, c]` of which exactly one is true. Logits go through a softmax.
 
@@ -54,33 +70,23 @@ class SingleLabelScore(LabelScore, kind="single_label_score"):
     ) -> None:
         super().__init__(inputs, label_names, drop_missing)
         self.strict = true_or_false(strict, "strict")
+        self._n_classes: int | None = None
 
     @property
     def n_labels(self) -> int | None:
-        """The number of classes, if they have names."""
-        return None if self.label_names is None else len(self.label_names)
+        """The number of classes: that of `label_names`, or else that of the first rows that were scored."""
+        return self._n_classes if self.label_names is None else len(self.label_names)
 
     @property
     def is_fitted(self) -> bool:
         return True
 
     def _fit(self, *, target: Array, preds: Array | None, features: Array | None) -> None:
-        pass
+        self._n_classes = None
 
     def answer_target(self, target: Array, n_outputs: int) -> Tensor:
         """Turns class numbers into a one-hot matrix, with −1 throughout a row whose class is unknown."""
-        target = dense_or_coo(target, "target")
-        if target.shape[1:] not in ((), (1,)):
-            return target
-        numbers = target.to_dense().reshape(-1).double()
-        unknown = numbers.isnan() | (numbers == -1) | (numbers == -100)
-        if not self.drop_missing:
-            advice = "fill them in, or create the score with drop_missing=True to leave such rows out"
-            refuse_rows(unknown, "target has unknown classes (NaN, -1 or -100)", advice)
-        on = numbers[:, None] == torch.arange(n_outputs, device="cpu")
-        problem = f"target has values other than the class numbers 0 to {n_outputs - 1}"
-        refuse_rows(~on.any(dim=1) & ~unknown, problem, "number the classes from 0, in the order of the outputs")
-        return on.to(torch.int8).masked_fill(unknown[:, None], -1) if unknown.any() else on
+        return one_hot(target, n_outputs, self.drop_missing)
 
     def score(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
         """Scores each row's true class, as float64 `[B]`."""
@@ -90,6 +96,8 @@ class SingleLabelScore(LabelScore, kind="single_label_score"):
         odd = labels.mask(labels.on.sum(dim=1) != 1, False)
         if self.strict:
             refuse_rows(odd, "SingleLabelScore needs one true label a row, but target has none or several", _ADVICE)
+        if len(search):  # So a calibration refuses the outputs of a model with other classes.
+            self._n_classes = search.n_labels
         return labels.mask(search.score(labels.on, 1).masked_fill(odd, _NOT_ONE_LABEL)).to(preds.device)
 
     def region(self, preds: Array, threshold: float | Array, *, features: Array | None = None) -> LabelSets:
@@ -119,11 +127,13 @@ class SingleLabelScore(LabelScore, kind="single_label_score"):
         return ClassSearch(gaps + np.log(np.exp(-gaps).sum(axis=1, keepdims=True)))
 
     def state(self) -> State:
-        return {**self.shared_state(), "strict": self.strict}
+        return {**self.shared_state(), "strict": self.strict, "n_classes": self._n_classes}
 
     @classmethod
     def from_state(cls, state: State) -> Self:
-        return cls(**cls.shared_arguments(state), strict=state["strict"])
+        score = cls(**cls.shared_arguments(state), strict=state["strict"])
+        score._n_classes = state["n_classes"]
+        return score
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,9 @@ def test_the_parents_of_single_labels_add_up_their_childrens_probabilities():
         score = ParentScore(SingleLabelScore(inputs, NAMES), PARENTS)
         torch.testing.assert_close(score.score(preds, classes), expected)
         assert score.region(preds, 1.0).contains(classes).equal(expected <= 1)
+    for base in (SingleLabelScore(), ct.AutoScore("labels")):
+        score = ParentScore(base, dict(LINKS)).fit(preds=logits, target=classes, train_target=classes.repeat(3))
+        torch.testing.assert_close(score.score(logits, classes), expected)
 
 
 @pytest.mark.parametrize("kind", [ParentScore, HierarchyScore])

@@ -76,6 +76,13 @@ def test_rows_of_an_unknown_class_are_refused_or_left_out():
     assert predictor.predict(logits).known(holed).equal(holed >= 0)
 
 
+def test_a_stored_calibration_refuses_another_number_of_classes(tmp_path):
+    logits, classes = class_rows(50, 0)
+    ct.ConformalPredictor(SingleLabelScore()).calibrate(logits, classes).save(tmp_path / "conformal.safetensors")
+    with pytest.raises(ValueError, match=r"preds has shape \(50, 5\), but .* 6 labels"):
+        ct.load(tmp_path / "conformal.safetensors").predict(logits[:, :5])
+
+
 def test_a_lenient_score_counts_rows_of_several_labels_as_misses():
     logits, classes = class_rows(99, 0)
     target = one_hot(classes)

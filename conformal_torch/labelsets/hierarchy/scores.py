@@ -24,7 +24,7 @@ from conformal_torch.labelsets.pairwise import Interactions
 from conformal_torch.labelsets.score import LabelScore
 from conformal_torch.labelsets.search import Search
 from conformal_torch.labelsets.sets import LabelSets
-from conformal_torch.labelsets.single_label import SingleLabelScore
+from conformal_torch.labelsets.single_label import SingleLabelScore, one_hot
 
 _LARGEST_LOGIT = 700.0  # Its odds are still finite.
 
@@ -66,6 +66,9 @@ class _ScoreWithParents(LabelScore):
     @property
     def is_fitted(self) -> bool:
         return self._fitted is not None
+
+    def fit_summary(self) -> str | None:
+        return None if self._fitted is None else self._fitted.fit_summary()
 
     def with_adaptive(self, adaptive: bool = True) -> Self:
         """Gives the same fit with this setting of the learned score's `adaptive`. Other scores have no such setting."""
@@ -170,6 +173,9 @@ class ParentScore(_ScoreWithParents, kind="parent_score"):
         if isinstance(self.base, SingleLabelScore) and self.label_names is not None:
             self._arrange(self.label_names)
         else:
+            if c := len(self.label_names or ()) or (preds is not None and as_tensor(preds, "preds").shape[1:].numel()):
+                target = _as_matrix(self.base, target, c)
+                train_target = None if train_target is None else _as_matrix(self.base, train_target, c)
             super()._fit(target=target, preds=preds, features=features, train_target=train_target)
 
     def answer_names(self, names: list[str]) -> list[str]:
@@ -203,9 +209,16 @@ class ParentScore(_ScoreWithParents, kind="parent_score"):
         return self.region(outputs, math.inf)._search
 
 
+def _as_matrix(base: LabelScore, target: Array, n_labels: int) -> Tensor:
+    """Reads class numbers too, if `base` is a single-label score or may become one."""
+    if isinstance(base, InteractionScore | LearnedInteractionScore):
+        return dense_or_coo(target, "target")
+    return one_hot(target, n_labels, base.drop_missing)
+
+
 def _true_parents(base: LabelScore, families: Families, target: Array) -> Tensor:
     c, width = len(families.of_label), len(families.names)
-    target = dense_or_coo(base.answer_target(target, c) if isinstance(base, SingleLabelScore) else target, "target")
+    target = _as_matrix(base, target, c)
     # As many parents as labels are in the labels' order, so the two readings never differ.
     if target.shape[1:] == (width,):
         return target

@@ -141,8 +141,8 @@ def test_many_labels_need_no_square_matrix():
         assert (members == truth[20 + row]).all(dim=1).any()
 
 
-def test_calibrating_on_the_fitting_rows_warns():
-    with pytest.warns(ct.ConformalWarning, match="fit"):
+def test_calibrating_on_the_fitting_rows_is_refused():
+    with pytest.raises(ValueError, match="fit and calibrate on different rows"):
         ct.ConformalPredictor(fitted(5)).calibrate(*topic_rows(300, 5, 0))
 
 
@@ -176,6 +176,24 @@ def test_bad_fitting_rows_are_refused(change, message):
 def test_an_unfitted_score_says_what_to_call():
     with pytest.raises(ValueError, match="not fitted"):
         ct.LearnedInteractionScore().region(torch.zeros(1, 3), 1.0)
+
+
+def test_rows_with_an_unknown_label_are_refused_or_left_out():
+    (logits, labels), train = topic_rows(60, 5, 0), topic_rows(40, 5, 1)[1]
+    holed, holed_train = labels.float(), train.int()
+    holed[0, 1], holed[1, 2], holed_train[0] = float("nan"), -1, -100
+    with pytest.raises(ValueError, match="drop_missing=True"):
+        ct.LearnedInteractionScore().fit(preds=logits, target=holed)
+    dropping = ct.LearnedInteractionScore(drop_missing=True).fit(preds=logits, target=holed, train_target=holed_train)
+    without = ct.LearnedInteractionScore().fit(preds=logits[2:], target=labels[2:], train_target=train[1:])
+    scores = dropping.score(logits, holed)
+    assert scores[:2].isnan().all() and scores[2:].equal(without.score(logits[2:], labels[2:]))
+
+
+def test_probabilities_given_as_logits_are_refused_in_fitting():
+    logits, labels = topic_rows(60, 5, 0)
+    with pytest.raises(ValueError, match="look like probabilities"):
+        ct.LearnedInteractionScore().fit(preds=logits.sigmoid(), target=labels)
 
 
 def test_damaged_arrays_are_refused_when_loaded():

@@ -4,6 +4,7 @@ import copy
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 
@@ -144,6 +145,32 @@ def test_estimated_sizes_are_close_to_the_count():
     assert not size.exact.any()
     assert ((size.log_size - count.value.log()).abs() < 0.05 + 4 * size.standard_error).all()
     assert size.standard_error.max() < 0.2
+
+
+def family_rows(n, seed):
+    """Each row has about half the labels of one of four families, and its logits hardly say which."""
+    random = np.random.default_rng(seed)
+    labels = (random.integers(4, size=(n, 1)) == np.arange(76) // 19) & (random.random((n, 76)) < 0.5)
+    return 0.1 * labels + random.normal(-2, 0.5, labels.shape), labels
+
+
+@pytest.fixture(scope="module")
+def family_score():
+    logits, labels = family_rows(150, 0)
+    return ct.LearnedInteractionScore().fit(preds=logits, target=labels, train_target=family_rows(400, 1)[1])
+
+
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_stated_errors_hold_where_families_of_labels_exclude_each_other(family_score, adaptive):
+    score = family_score.with_adaptive(adaptive)
+    sets = ct.ConformalPredictor(score).calibrate(*family_rows(200, 2)).predict(family_rows(3, 3)[0])
+    count = sets.count(10**8)
+    assert count.complete.all()
+    assert all(sets.bounds()[1].reshape(3, 4, -1).any(dim=2).sum(dim=1) > 1)
+    for size in (sets.size(), sets.quick_size()):
+        assert not size.exact.any()
+        assert size.standard_error.max() < 0.2
+        assert ((size.log_size - count.value.log()).abs() < 4 * size.standard_error).all()
 
 
 def test_stored_and_copied_scores_are_identical(case, tmp_path):
