@@ -4,13 +4,19 @@ from types import SimpleNamespace
 import pytest
 
 from conformal_torch.cli import main
+from conformal_torch.io import choosing
 from tests.cli import support
 
 
 @pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    """Runs the command in this process, in an empty folder. Words may be paths; `status` is what it must return."""
+def run(capsys, tmp_path, monkeypatch, request):
+    """Runs the command in this process, in an empty folder. Words may be paths; `status` is what it must return.
+
+    The default score is the plain one, which can be checked by hand. test_default_score.py tests the real default.
+    """
     monkeypatch.chdir(tmp_path)
+    if request.path.name != "test_default_score.py":
+        monkeypatch.setattr(choosing, "_MOST_COMPARED_OUTPUTS", 0)
 
     def run(line, *words, status=0):
         capsys.readouterr()

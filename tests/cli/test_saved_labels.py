@@ -124,8 +124,8 @@ def test_a_list_column_takes_label_names(run, logits, tmp_path):
     rows = zip(*(array.tolist() for array in logits.calibration), strict=True)
     write_jsonl(tmp_path / "lists.jsonl", [{"logits": row, "labels": names_of(marks)} for row, marks in rows])
     Path("names.txt").write_text("\n".join(LABELS))
-    assert "--label-names" in run("calibrate --data lists.jsonl", status=1).err
-    run("calibrate --data lists.jsonl --label-names names.txt")
+    assert "--label-names" in run("calibrate --data lists.jsonl --start-over", status=1).err
+    run("calibrate --data lists.jsonl --label-names names.txt --start-over")
     assert run("predict --data test.csv").out == expected
 
 

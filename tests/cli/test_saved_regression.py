@@ -37,7 +37,7 @@ def test_every_score_equals_the_library(run, flags):
     predictor = ct.ConformalPredictor(score).calibrate(*CALIBRATION[:2], features=CALIBRATION[2])
     region = predictor.predict(TEST[0], features=TEST[2])
 
-    run(f"calibrate --fit fit.csv --data calibration.csv --device cpu --score {flags}")
+    run(f"calibrate --fit fit.csv --data calibration.csv --device cpu --store-rows --score {flags}")
     rows = run("predict --data test.csv").rows
     for end, expected in zip(("lower", "upper"), region.bounds(), strict=True):
         found = np.array([[row[end]["heat"], row[end]["cool"]] for row in rows], dtype=float)
@@ -100,24 +100,47 @@ def test_rows_added_to_the_table_later_are_evaluated(run):
     assert run("evaluate --data all.csv --json").json["rows"] == 160
 
 
-def test_reusing_rows_is_warned_of(run):
-    assert "voids the coverage guarantee" in run("calibrate --fit all.csv --data ./all.csv").err
-    assert (
-        "These rows were used to train, fit or calibrate" in run("evaluate --data all.csv --json").json["warnings"][0]
+def test_fitting_rows_never_calibrate_and_evaluating_used_rows_is_flagged(run):
+    assert "are one file" in run("calibrate --fit all.csv --data ./all.csv", status=1).err
+    pd.concat([pd.read_csv("all.csv"), pd.read_csv("fit.csv")[:60]]).sample(frac=1).to_parquet(
+        "mixed.parquet", index=False
     )
+    assert "copies of the rows that fitted" in run("calibrate --fit fit.csv --data mixed.parquet", status=1).err
+    assert not Path("conformal.safetensors").exists()
+    run("calibrate --data all.csv")
+    (warning, *_) = run("evaluate --data all.csv --json").json["warnings"]
+    assert "These rows were used to train, fit or calibrate" in warning
 
 
+@pytest.mark.parametrize("with_ids", [False, True])
 @pytest.mark.parametrize(
-    ("change", "share"),
-    [(lambda table: table.sort_values("pred_heat"), 0.75), (lambda table: table.drop(index=200), 0.375)],
-    ids=["sorted", "one row deleted"],
+    "change",
+    [
+        lambda table: table.sort_values("pred_heat"),
+        lambda table: table.drop(index=200),
+        lambda table: table.round(5),
+        lambda table: table.round(5).sort_values("target_cool"),
+    ],
+    ids=["sorted", "one row deleted", "rounded", "rounded and sorted"],
 )
-def test_a_table_that_was_changed_after_its_split_is_warned_of(run, change, share):
+def test_held_out_rows_are_found_in_a_table_that_was_changed(run, change, with_ids):
+    table = pd.read_csv("all.csv").drop(columns="id", errors="ignore")
+    table = table.assign(id=table.index + 1000) if with_ids else table
+    table.to_csv("all.csv", index=False)
     run("calibrate --data all.csv --hold-out 0.25")
-    change(pd.read_csv("all.csv")).to_excel("all.xlsx", index=False)
-    (warning,) = run("evaluate --data all.xlsx --json").json["warnings"]
-    assert "calibrate on it again" in warning
-    assert int(warning.split()[1].rstrip("%")) / 100 == pytest.approx(share, abs=0.07)
+    held_out = table[Split(hold_out=0.25).held_out(np.arange(400))]
+    changed = change(table)
+    changed.to_parquet("all.parquet", index=False)
+    changed[changed.index.isin(held_out.index)].to_parquet("held_out.parquet", index=False)
+    found, expected = (run(f"evaluate --data {name}.parquet --json").json for name in ("all", "held_out"))
+    assert (found["rows"], found["coverage"]) == (changed.index.isin(held_out.index).sum(), expected["coverage"])
+
+
+def test_another_table_with_the_same_ids_is_evaluated_whole(run):
+    for name in ("all.csv", "test.csv"):
+        pd.read_csv(name).assign(id=lambda table: table.index).to_csv(name, index=False)
+    run("calibrate --data all.csv --hold-out 0.25")
+    assert run("evaluate --data test.csv --json").json["rows"] == 60
 
 
 def test_new_rows_that_merely_equal_old_ones_are_not_warned_of(run, tmp_path):
@@ -193,7 +216,7 @@ def test_targets_and_predictions_without_a_partner(run):
 
 
 def test_features_are_matched_by_name(run):
-    run("calibrate --data all.csv --score local-ellipsoid")
+    run("calibrate --data all.csv --score local-ellipsoid --store-rows")
     expected = run("predict --data test.csv").out
     table = pd.read_csv("test.csv", dtype=str)
     table[table.columns[::-1]].to_csv("reversed.csv", index=False)
@@ -243,7 +266,7 @@ def test_unbounded_regions_are_valid_json(run):
         ("--score learned", "does not apply to predictions"),
         ("--rule recall", "--rule recall does not apply to predictions"),
         ("--neighbors 5", "needs --score local-ellipsoid"),
-        ("--features feature_a", "does not use --features"),
+        ("--score ellipsoid --features feature_a", "does not use --features"),
         ("--fit fit.csv --fit-share 0.5", "not both"),
         ("--score local-ellipsoid --features nothing", "no column 'nothing'"),
         ("--hold-out 0.001", "holds out none of the 400 rows"),
@@ -261,7 +284,7 @@ def test_flags_that_do_not_fit_are_refused(run, flags, cause):
 def test_regions_on_the_gpu_equal_the_cpus(run, score):
     found = {}
     for device in ("cpu", "cuda"):
-        run(f"calibrate --data all.csv --score {score} --device {device}")
+        run(f"calibrate --data all.csv --score {score} --device {device} --store-rows")
         found[device] = [row["log_volume"] for row in run(f"predict --data test.csv --device {device}").rows]
         found[device].append(run(f"evaluate --data test.csv --json --device {device}").json["coverage"])
     assert found["cuda"] == pytest.approx(found["cpu"])
