@@ -54,6 +54,8 @@ class AutoScore(Score, kind="auto_score"):
     True
     """
 
+    needs_held_out_rows = True
+
     def __init__(
         self,
         task: Task,

@@ -1,5 +1,6 @@
 """Holds the callback's calibrations, stores them, and picks the one that belongs to the model's weights."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,10 @@ from torch import nn
 from conformal_torch.callback.packing import pack, settings_differ, unpack
 from conformal_torch.callback.ranks import Ranks
 from conformal_torch.core import storage
+from conformal_torch.core.atomic import refuse_to_replace
 from conformal_torch.core.errors import StaleCalibrationError, warn
 from conformal_torch.core.predictor import Predictor
+from conformal_torch.core.storage import is_calibration_file, rows_need_consent
 from conformal_torch.weights import fingerprint, staleness
 
 _RECALIBRATE = (
@@ -21,22 +24,46 @@ _RECALIBRATE = (
 class CalibrationStore:
     """The callback's calibrations. In the module tree they would be cast, averaged and overwritten from rank 0."""
 
-    def __init__(self, rule: Predictor, path: Path | None) -> None:
-        self._rule, self.path = rule, path
-        self.current = rule if rule.n_calibration else None
+    def __init__(
+        self, rule: Predictor, path: Path | None, alpha: float | None, *, store_rows: bool, force: bool
+    ) -> None:
+        self._rule, self.path, self._alpha = rule, path, alpha
+        self._store_rows, self._force = store_rows, force
+        self.current = self._at_level(rule) if rule.n_calibration else None
+        self.fault: str | None = None
+        """Why the last validation gave no calibration."""
         # Loading a checkpoint replaces `current`, which must not undo a recalibration of that very checkpoint.
         self._last_made: Predictor | None = None
+        self._written: Predictor | None = None
 
-    def keep(self, predictor: Predictor, ranks: Ranks, *, write: bool) -> None:
-        """Adopts a new calibration, and may write it to the file. Every rank must call it."""
-        self.current = self._last_made = predictor
-        if write and (path := self.path) is not None:
+    def check_destinations(self, *, checkpoints: bool) -> None:
+        """Raises now, and not after the training, for what could not be saved."""
+        score = self._rule.score
+        if score.stores_rows and not (self._store_rows or score._rows_were_stored) and (self.path or checkpoints):
+            raise ValueError(rows_need_consent(repr(score)))
+        if self.path is not None and not self._force:
+            refuse_to_replace(self.path, is_calibration_file, "a calibration file")
 
-            def save() -> None:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                predictor.save(path)
+    def keep(self, predictor: Predictor) -> None:
+        """Adopts a new calibration."""
+        self.current, self._last_made, self.fault = predictor, predictor, None
 
-            ranks.on_rank_zero(save)
+    def write(self) -> None:
+        """Writes the current calibration to the file, if there is one. Only rank 0 calls it."""
+        if self.path is not None and self.current is not None and self.current is not self._written:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.current.save(self.path, store_rows=self._store_rows, force=self._force)
+            self._written = self.current
+
+    def withdraw(self) -> None:
+        """Removes the file that `write` left, because nobody keeps the weights that it belongs to."""
+        if self.path is not None and self._written is not None:
+            self.path.unlink(missing_ok=True)
+        self._written = None
+
+    def forget_writing(self) -> None:
+        """Starts a training, which never withdraws the file of an earlier run."""
+        self._written = None
 
     def choose(self, model: nn.Module, ranks: Ranks, *, allow_stale: bool) -> Predictor:
         """The calibration of these weights, which becomes the current one. Every rank must call it."""
@@ -49,6 +76,8 @@ class CalibrationStore:
         if self._last_made is None or problem(self._last_made):
             candidates = [self._read_file(ranks), self.current, self._last_made]
         known = [predictor for predictor in candidates if predictor is not None]
+        if not known and self.fault:
+            raise ValueError(f"ConformalCallback is not calibrated: {self.fault}")
         if not known:
             raise ValueError(
                 "ConformalCallback is not calibrated: no validation has run, and no checkpoint with a calibration was "
@@ -67,17 +96,9 @@ class CalibrationStore:
         self.current = chosen
         return chosen
 
-    def warn_if_outdated(self, model: nn.Module) -> None:
-        """Warns, at the end of a training, if the weights changed after the last calibration."""
-        if self.current is not None and staleness(self.current, lambda: fingerprint(model)):
-            warn(
-                "the weights changed after the last validation, so ConformalCallback's predictor does not belong to "
-                "the model in memory: call its recalibrate, or trainer.validate(model, calibration_loader)"
-            )
-
     def state(self) -> dict[str, Any]:
-        """The current calibration, for a checkpoint."""
-        return _packed(self.current)
+        """Gives the current calibration, for a checkpoint."""
+        return _packed(self.current, store_rows=self._store_rows)
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Adopts a checkpoint's calibration."""
@@ -103,12 +124,19 @@ class CalibrationStore:
         if found != own:
             warn(f"the calibration in {origin} is ignored: it is a {found}, and the callback has a {own}")
             return None
+        return self._at_level(predictor)
+
+    def _at_level(self, predictor: Predictor) -> Predictor:
+        """Gives `predictor` with the callback's α as its default, if the callback was given one."""
+        if self._alpha not in (None, predictor.alpha):
+            predictor = copy.copy(predictor)
+            predictor.alpha = self._alpha
         return predictor
 
 
-def _packed(predictor: Predictor | None) -> dict[str, Any]:
+def _packed(predictor: Predictor | None, *, store_rows: bool = True) -> dict[str, Any]:
     try:
-        return {} if predictor is None else pack(predictor)
+        return {} if predictor is None else pack(predictor, store_rows=store_rows)
     except (ValueError, TypeError) as error:  # The user's checkpoint matters more.
         warn(f"the calibration is left out of checkpoints: {error}")
         return {}

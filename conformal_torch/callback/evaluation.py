@@ -3,10 +3,11 @@
 import copy
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+from pytorch_lightning import Trainer
 from torch import Tensor
 
 from conformal_torch.callback.ranks import Ranks
@@ -50,9 +51,30 @@ def logged_values(result: Evaluation, predictor: Predictor) -> dict[str, float]:
     return {key: max(-_LARGEST_LOGGED, min(value, _LARGEST_LOGGED)) for key, value in measured.items()}
 
 
+def log_evaluations(
+    trainer: Trainer,
+    evaluations: list[Evaluation],
+    predictor: Predictor,
+    settings: Settings,
+    around: tuple[str, str],
+    *,
+    sizes_only: bool,
+) -> None:
+    """Logs each level's values between the two strings `around`. Sizes alone claim nothing, and can be monitored."""
+    values = {
+        f"{key}{suffix}".join(around): value
+        for evaluation in evaluations
+        for key, value in logged_values(evaluation, predictor).items()
+        for suffix in settings.suffixes(evaluation.alpha)
+        if not sizes_only or "size" in key or key in ("empty", "cut_short")
+    }
+    # All ranks hold the same values. Their maximum is exactly that; their mean need not be.
+    trainer.lightning_module.log_dict(values, reduce_fx="max", sync_dist=True, add_dataloader_idx=False)
+
+
 def with_targets(rows: Scored, predictor: Predictor) -> Scored:
     """Leaves out the rows whose target is missing, where the score allows such rows."""
-    return rows.take(~rows.scores.isnan()) if predictor.score.drop_missing else rows
+    return rows.take(~rows.scores.isnan()[..., None].flatten(1).any(dim=1)) if predictor.score.drop_missing else rows
 
 
 def halves(predictor: Predictor, rows: Scored) -> tuple[Predictor, Scored]:
@@ -63,26 +85,35 @@ def halves(predictor: Predictor, rows: Scored) -> tuple[Predictor, Scored]:
 
 
 def evaluate_levels(
-    predictor: Predictor, tested: Predictor, rows: Scored, sample: Rows | None, settings: Settings, ranks: Ranks
+    predictor: Predictor, tested: Predictor, scored: Scored, sample: Rows | None, settings: Settings, ranks: Ranks
 ) -> list[Evaluation]:
-    """Holds `rows` against `tested` at each level. Each rank measures `predictor`'s regions of its own `sample`."""
+    """Holds the rows against `tested` at each level. Each rank sizes `predictor`'s regions of its own `sample`."""
     results = []
-    p_values = tested.p_value_of_scores(rows.scores, groups=rows.groups) if tested.covers_by_p_value else None
-    for alpha in settings.alphas:
-        tally = Tally()
+    for alpha in settings.levels(predictor):
+        tally, rows = Tally(), scored
         with warnings.catch_warnings():
             if tested is not predictor:  # A half with too few rows says nothing about the real calibration.
                 warnings.simplefilter("ignore", ConformalWarning)
+                whole, half = (_is_everything(each, scored, alpha) for each in (predictor, tested))
+                rows = scored.take(whole | ~half)
+            p_values = tested.p_value_of_scores(rows.scores, groups=rows.groups) if tested.covers_by_p_value else None
             outcomes = tested.outcomes(rows.scores, alpha=alpha, groups=rows.groups, lowest=rows.lowest)
             tally.update_side_shares(
                 tested.side_shares(rows.scores, alpha=alpha, groups=rows.groups, lowest=rows.lowest)
             )
+        if not len(rows):  # The tally needs a row, which here counts for nothing.
+            outcomes, rows, p_values = Outcomes(*torch.zeros(2, 1, device="cpu")), replace(rows, groups=None), None
         tally.update(outcomes, rows.groups, p_values)
         if parts := ranks.gather(partial(_sizes, predictor, sample, alpha, settings)):
             sizes = _RegionSizes.join(parts).distinct()
             tally.update_sizes(sizes.log_size, sizes.exact, sizes.threshold, Outcomes(*torch.zeros(2, len(sizes))))
         results.append(tally.result(tested, alpha, predictor.output_names or []))
     return results
+
+
+def _is_everything(predictor: Predictor, rows: Scored, alpha: float) -> Tensor:
+    """bool `[B]`: whether a row's group has too few calibration rows for some threshold of the rule."""
+    return predictor._thresholds(alpha, rows.groups, len(rows)).isposinf()[..., None].flatten(1).any(dim=1)
 
 
 def _sizes(predictor: Predictor, sample: Rows | None, alpha: float, settings: Settings) -> _RegionSizes | None:

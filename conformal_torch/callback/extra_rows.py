@@ -1,22 +1,21 @@
 """Labels and outputs of rows outside the running pass: the training loader's, or those of a loader given to fit on."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import getitem
 from typing import Any, TypeVar
 
 import torch
 from pytorch_lightning import Trainer
-from pytorch_lightning.utilities.seed import isolate_rng
 from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
-from conformal_torch.callback.isolation import generators_restored, undisturbed
+from conformal_torch.callback.isolation import generators_restored, random_state_restored, undisturbed
 from conformal_torch.callback.lightning_internals import prepared_batch, shards_loaders, training_loader
 from conformal_torch.callback.loader_copies import UnreadableError, own_batches
 from conformal_torch.callback.ranks import Ranks, shards_weights
-from conformal_torch.callback.step_outputs import read_step
+from conformal_torch.callback.step_outputs import Extract, read_step, step_dict, tensors_in
 from conformal_torch.core.rows import Rows
 
 T = TypeVar("T")
@@ -37,7 +36,7 @@ class TargetPlace:
             return None
         paths = [
             path
-            for path, leaf in _leaves(batch, ())
+            for path, leaf in tensors_in(batch)
             if leaf.shape == target.shape and torch.equal(*(each.to_dense().cpu().double() for each in (leaf, target)))
         ]
         return TargetPlace(paths[0], tuple(target.shape[1:])) if len(paths) == 1 and len(target) else None
@@ -60,6 +59,8 @@ class ExtraRows:
     max_rows: int
     dataloader_idx: int | None
     """What `validation_step` is told, if it is told at all."""
+    extract: Extract | None
+    are_labels: bool
     loader: Any = None
 
     def outputs(self) -> Rows:
@@ -84,7 +85,7 @@ class ExtraRows:
     def _gather(self, read: Callable[[Any], T | None]) -> list[T]:
         def guarded() -> T | None:
             try:
-                with isolate_rng(), undisturbed(self.trainer.lightning_module):
+                with random_state_restored(), undisturbed(self.trainer.lightning_module):
                     loader = training_loader(self.trainer) if self.loader is None else self.loader
                     if loader is None:
                         raise UnreadableError("there is none")
@@ -105,7 +106,7 @@ class ExtraRows:
         for batch, counted in self._batches(loader, whole=True):
             if (target := place.read(batch)) is None:
                 return None
-            targets.append(compact(target.cpu().index_select(0, torch.arange(len(target))[counted])))
+            targets.append(compact(self._unsmoothed(target.cpu().index_select(0, torch.arange(len(target))[counted]))))
         return targets
 
     def _steps(self, loader: Any, *, whole: bool) -> Iterator[Rows]:
@@ -123,21 +124,20 @@ class ExtraRows:
             batch = prepared_batch(trainer, batch, self.dataloader_idx or 0)
             with trainer.precision_plugin.val_step_context():
                 outputs = module.validation_step(batch, *([batch_idx] if takes_batch_idx else []), *loader_idx)
-            rows = read_step(outputs, "validation_step", positions)
+            rows = read_step(step_dict(outputs, batch, self.extract), "validation_step", positions)
+            rows = replace(rows, target=self._unsmoothed(rows.target))
             numbered += len(rows)
             yield rows.take(torch.arange(len(rows))[counted])
+
+    def _unsmoothed(self, target: Tensor) -> Tensor:
+        """Counts a smoothed or mixed training label as on from one half. Marks for unknown labels stay."""
+        if not self.are_labels or not target.is_floating_point() or target.is_sparse:
+            return target
+        return torch.where((target > 0) & (target < 1), (target >= 0.5).to(target.dtype), target)
 
     def _batches(self, loader: Any, *, whole: bool) -> Iterator[tuple[Any, slice]]:
         same = shards_loaders(self.trainer)
         return own_batches(loader, self.ranks, same_on_all_ranks=same, max_rows=self.max_rows, whole=whole)
-
-
-def _leaves(batch: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
-    if isinstance(batch, Tensor):
-        yield path, batch
-    elif isinstance(batch, Mapping | list | tuple):
-        for key, item in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
-            yield from _leaves(item, (*path, key))
 
 
 def _without_copies(parts: list[T], target_of: Callable[[T], Tensor]) -> list[T]:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 
 from conformal_torch.callback.extra_rows import ExtraRows, TargetPlace
+from conformal_torch.callback.isolation import random_state_restored
 from conformal_torch.callback.loader_copies import UnreadableError
 from conformal_torch.callback.packing import pack, settings_differ, settings_digest, unpack
 from conformal_torch.callback.ranks import Ranks
@@ -76,7 +76,7 @@ class Fitter:
                 return earlier
             warn("this pass has no fit loader, and no earlier fit is known: half of its rows fit the score")
             return None
-        if self._fit_loader is None and self._score.takes_train_target:
+        if self._fit_loader is None and (self._score.takes_train_target or self._score.needs_held_out_rows):
             return None  # It learns how the model errs, which training rows understate.
         return self._from_training_loader(extra, place, earlier)
 
@@ -115,7 +115,7 @@ class Fitter:
 
         def fit() -> None:
             # Copied outside inference mode, because a score may train a network on these tensors.
-            with torch.inference_mode(False), isolate_rng():
+            with torch.inference_mode(False), random_state_restored():
                 try:
                     fit_score(score, *copy.deepcopy((rows, train_target)))
                 except ValueError as error:
@@ -125,15 +125,17 @@ class Fitter:
                     )
                     raise
 
-        def fit_and_pack() -> dict[str, Any] | None:
+        def fit_and_pack() -> tuple[Any, ...] | None:
             fit()
             with contextlib.suppress(ValueError):
-                return pack(score) if ranks.count > 1 else None
+                return (pack(score), score._fitted_rows, score._fitted_names) if ranks.count > 1 else None
             return None
 
         # Rank 0 fits for all, because two GPUs need not round alike. A score that cannot be stored is fitted by each.
         packed = ranks.on_rank_zero(fit_and_pack)
         if packed is not None:
-            return unpack(packed, self._score)
+            score = unpack(packed[0], self._score)
+            score._fitted_rows, score._fitted_names = packed[1:]
+            return score
         ranks.gather(lambda: None if ranks.rank == 0 else fit())
         return score

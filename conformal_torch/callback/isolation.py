@@ -11,6 +11,7 @@ from typing import Any, TypeGuard
 import numpy as np
 import torch
 from pytorch_lightning import LightningModule
+from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
 _NESTING = 3
@@ -39,6 +40,17 @@ def undisturbed(module: LightningModule) -> Iterator[None]:
         for container, contents in saved:
             container.clear()
             (container.update if isinstance(container, dict | set) else container.extend)(contents)
+
+
+@contextmanager
+def random_state_restored() -> Iterator[None]:
+    """Afterwards rewinds the global random state, also after an error, which `isolate_rng` alone does not."""
+    isolation = isolate_rng()
+    isolation.__enter__()
+    try:
+        yield
+    finally:
+        isolation.__exit__(None, None, None)
 
 
 @contextmanager

@@ -9,8 +9,12 @@ _SKIP_WITHOUT_LOADERS = property(lambda loop: not loop.max_batches)
 
 
 def running_loaders(trainer: Trainer) -> list[Any]:
-    """The loaders of the running validation or test pass, by `dataloader_idx`, with Lightning's samplers in place."""
-    combined: Any = trainer._evaluation_loop._combined_loader
+    """Gives the loaders of the running pass, or of a training's validation, with Lightning's samplers in place."""
+    combined: Any = (
+        trainer.fit_loop.epoch_loop.val_loop if trainer.training else trainer._evaluation_loop
+    )._combined_loader
+    if combined is None:
+        return []
     return list(combined.flattened) if combined._mode == "sequential" else [combined]
 
 
@@ -30,6 +34,16 @@ def prepared_batch(trainer: Trainer, batch: Any, dataloader_idx: int) -> Any:
     batch = trainer.precision_plugin.convert_input(batch)
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
+
+
+def kept_checkpoint(trainer: Trainer) -> tuple[str, Any] | None:
+    """Gives the path of the best checkpoint and a value that changes when it is saved, or None without checkpoints."""
+    savers: list[Any] = [each for each in trainer.checkpoint_callbacks if hasattr(each, "best_model_path")]
+    if not savers:
+        return None
+    saver = next((each for each in savers if each.monitor), savers[0])
+    # By identity, because comparing scores would wait for the GPU at every step.
+    return saver.best_model_path, id(saver.best_model_score) if saver.monitor else saver._last_global_step_saved
 
 
 def shards_loaders(trainer: Trainer) -> bool:

@@ -8,15 +8,16 @@ from conformal_torch.core.keys import text_key
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.score import Score
 from conformal_torch.core.state import Encoded, Storable, decode, encode
+from conformal_torch.core.storage import FORMAT_VERSION, rows_need_consent
 
-_FORMAT_VERSION = 1
 
-
-def pack(value: Storable) -> dict[str, Any]:
+def pack(value: Storable, *, store_rows: bool = True) -> dict[str, Any]:
     """Takes `value` apart, or raises `ValueError` if it cannot be stored. A function leaves only its place."""
     encoded = encode(value)
+    if encoded.holder_of_rows and not store_rows:
+        raise ValueError(rows_need_consent(encoded.holder_of_rows))
     return {
-        "format_version": _FORMAT_VERSION,
+        "format_version": FORMAT_VERSION,
         "tree": json.dumps(encoded.tree),
         "tensors": encoded.tensors,
         "functions": list(encoded.functions),
@@ -25,7 +26,7 @@ def pack(value: Storable) -> dict[str, Any]:
 
 def unpack(packed: dict[str, Any], live: Any) -> Any:
     """What was packed, with the functions (a callable `phi`) that `live` has in the same places."""
-    if packed["format_version"] > _FORMAT_VERSION:
+    if packed["format_version"] > FORMAT_VERSION:
         raise ValueError("the checkpoint's calibration has a newer format: upgrade conformal_torch")
     functions: dict[str, Any] = {}
     for place in packed["functions"]:

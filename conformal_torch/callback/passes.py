@@ -9,17 +9,22 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
+from torch import Tensor
 
 from conformal_torch.callback.evaluation import evaluate_levels, halves, with_targets
 from conformal_torch.callback.extra_rows import ExtraRows, TargetPlace
+from conformal_torch.callback.faults import first_rows_only, loader_fault, rounding_fault
 from conformal_torch.callback.fitting import Fit, Fitter
 from conformal_torch.callback.lightning_internals import running_loaders
 from conformal_torch.callback.ranks import Ranks
 from conformal_torch.callback.reader import LoaderReader
-from conformal_torch.callback.roles import Roles, warn_of_shared_rows
+from conformal_torch.callback.roles import Roles
 from conformal_torch.callback.scored_rows import ScoreCollector, Scored
 from conformal_torch.callback.settings import Settings
+from conformal_torch.callback.shared_rows import BatchDigests, trained_on
+from conformal_torch.callback.step_outputs import step_dict
 from conformal_torch.core.errors import warn
+from conformal_torch.core.fitted_rows import ReusedRowsError, refuse_fitted_rows
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.rows import Rows
 from conformal_torch.evaluation.result import Evaluation
@@ -42,17 +47,22 @@ class _Pass:
         self._waiting: dict[int, list[Rows]] = {at: [] for at in self._readers}
         self._started = False
         self._device = self.ranks.device
+        self._rounding: str | None = None
 
-    def add(self, outputs: Any, batch: Any, loader: int) -> None:
-        """Takes the result of one step."""
-        rows = self._in_batch(loader, lambda: self._readers[loader].read(outputs)) if loader in self._readers else None
+    def add(self, outputs: Any, batch: Any, loader: int) -> Tensor | None:
+        """Takes the result of one step, and gives its `preds`."""
+        rows = None
+        if loader in self._readers:
+            outputs = self._in_batch(loader, lambda: step_dict(outputs, batch, self._settings.extract))
+            rows = self._in_batch(loader, lambda: self._readers[loader].read(outputs))
         self.start_once(batch, outputs)
         if rows is not None and self._readers[loader].batches == 1:
-            _warn_of_rounded_targets(self._trainer, rows)
+            self._rounding = self._rounding or rounding_fault(self._trainer, self._settings.rule.score, rows)
         if rows is not None and self._collectors:
             self._in_batch(loader, lambda: self._collectors[loader].add(rows))
         elif rows is not None and len(rows):
             self._waiting[loader].append(rows.take(torch.arange(len(rows))))
+        return None if rows is None else rows.preds
 
     def start_once(self, batch: Any = None, outputs: Any = None) -> None:
         """Starts the pass unless it has started. Every rank must call it before `finish`."""
@@ -72,14 +82,18 @@ class _Pass:
             try:
                 return work()
             except ValueError as error:
-                error.add_note(f"in batch {self._readers[loader].batches - 1} of loader {loader}, from {self._step}")
+                error.add_note(
+                    f"in batch {max(self._readers[loader].batches - 1, 0)} of loader {loader}, from {self._step}"
+                )
                 raise
 
         return self.ranks.attempt(located)
 
-    def _start_scoring(self, loader: int, predictor: Predictor, *, measured: bool) -> None:
+    def _start_scoring(self, loader: int, predictor: Predictor, *, measured: bool, marks: bool = False) -> None:
         size_rows, non_empty = self._settings.size_rows * measured, self._settings.non_empty and measured
-        self._collectors[loader] = ScoreCollector(predictor.to(self._device), size_rows=size_rows, non_empty=non_empty)
+        self._collectors[loader] = ScoreCollector(
+            predictor.to(self._device), size_rows=size_rows, non_empty=non_empty, marks=marks
+        )
 
     def _evaluate(self, loader: int, rows: Scored, predictor: Predictor, *, own_rows: bool) -> list[Evaluation]:
         sample = self.ranks.attempt(lambda: self._collectors[loader].sample(rows.keys))
@@ -94,14 +108,34 @@ class _Pass:
 class ValidationPass(_Pass):
     """Outputs wait, on the CPU, only when rows of this very pass have to fit the score first."""
 
-    def __init__(self, trainer: Trainer, settings: Settings, roles: Roles, fitter: Fitter, earlier: Fit | None) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        settings: Settings,
+        roles: Roles,
+        fitter: Fitter,
+        current: Predictor | None,
+        training: BatchDigests | None,
+    ) -> None:
         super().__init__(trainer, settings, "validation_step", roles.loaders)
-        self._roles, self._fitter, self._earlier = roles, fitter, earlier
+        self._roles, self._fitter, self._earlier = roles, fitter, Fit.of(current, settings.rule)
+        self._alpha = settings.levels(current or settings.rule)[0]
+        self._training, self._batches = training, BatchDigests()
+        self.fault: str | None = None
+        """After `finish`: why the rows cannot give the guarantee, if they cannot."""
+        self.was_cut = False
         loader_idx = roles.calibration if len(running_loaders(trainer)) > 1 else None
-        self._extra = ExtraRows(trainer, self.ranks, settings.fit_rows, loader_idx)
+        self._extra = ExtraRows(
+            trainer, self.ranks, settings.fit_rows, loader_idx, settings.extract, settings.rule.score.task == "labels"
+        )
         self._fit: Fit | None = None
         self._weights: list[str] | None = None
         self._place: TargetPlace | None = None
+
+    def add(self, outputs: Any, batch: Any, loader: int) -> Tensor | None:
+        if self._training is not None and loader == self._roles.calibration:
+            self._batches.add(batch)
+        return super().add(outputs, batch, loader)
 
     def finish(self) -> tuple[Predictor, list[Evaluation]] | None:
         """The calibration and its evaluation at each level; None if no rank had a calibration row."""
@@ -112,9 +146,11 @@ class ValidationPass(_Pass):
         if fit is None or rows is None:
             warn("the calibration loader gave no rows, so ConformalCallback did not calibrate")
             return None
-        self._warn_if_cut()
-        warn_of_shared_rows(self._trainer, roles)
+        self.fault = self._fault(fit, rows)
         predictor = fit.predictor(self._settings.rule)
+        # The scores were made by a predictor of its own, which has learned the shape of the outputs.
+        predictor.metadata = self._collectors[roles.calibration].predictor.metadata
+        predictor.alpha = self._alpha
         usable = with_targets(rows, predictor)
         predictor.calibrate_scores(usable.scores, groups=usable.groups).fingerprint = self._weights
         measured = roles.calibration if roles.evaluation is None else roles.evaluation
@@ -135,7 +171,8 @@ class ValidationPass(_Pass):
         self._fit = fit
         if fit is not None:
             predictor, roles = fit.predictor(self._settings.rule), self._roles
-            self._start_scoring(roles.calibration, predictor, measured=roles.evaluation is None)
+            marks = fit.source != "half" and bool(fit.score._fitted_rows)
+            self._start_scoring(roles.calibration, predictor, measured=roles.evaluation is None, marks=marks)
             if roles.evaluation is not None:
                 self._start_scoring(roles.evaluation, predictor, measured=True)
 
@@ -168,14 +205,20 @@ class ValidationPass(_Pass):
             for rows in self._waiting.pop(loader):
                 collector.add(rows.to(self._device))
 
-    def _warn_if_cut(self) -> None:
-        limit = self._trainer.limit_val_batches
-        unlimited = isinstance(limit, float) and limit == 1
-        if cause := self._readers[self._roles.calibration].shortfall(None if unlimited else limit):
-            warn(
-                f"not all calibration rows were used: {cause}. Unless the rows are in random order, those that were "
-                "used are no random sample, and the guarantee is void"
-            )
+    def _fault(self, fit: Fit, rows: Scored) -> str | None:
+        """Words why these calibration rows cannot give the guarantee. Every rank must call it."""
+        trainer, ranks, limit = self._trainer, self.ranks, self._trainer.limit_val_batches
+        reader = self._readers[self._roles.calibration]
+        cut = ranks.first(lambda: reader.shortfall(None if isinstance(limit, float) and limit == 1 else limit))
+        fault = ranks.first(lambda: self._rounding or loader_fault(trainer, self._roles))
+        fault = fault or (self._training and trained_on(self._training, self._batches, ranks))
+        if not fault and rows.marks is not None:
+            try:
+                refuse_fitted_rows(fit.score._fitted_rows or {}, rows.marks.numpy())
+            except ReusedRowsError as error:
+                fault = f"{error}{'. It learned from the training loader' * (fit.source == 'training loader')}"
+        self.was_cut = cut is not None
+        return first_rows_only(cut) if cut else fault or None
 
 
 class HeldOutPass(_Pass):
@@ -188,6 +231,8 @@ class HeldOutPass(_Pass):
     def finish(self) -> list[list[Evaluation]]:
         """Gives each loader's evaluation at each level."""
         self._end_reading()
+        if fault := self.ranks.first(lambda: self._rounding):
+            raise ValueError(fault)
         evaluations = []
         for loader, collector in self._collectors.items():
             rows = collector.gather(self.ranks)
@@ -199,12 +244,3 @@ class HeldOutPass(_Pass):
         self.predictor = self._choose(self.ranks)
         for loader in self._readers:
             self._start_scoring(loader, self.predictor, measured=True)
-
-
-def _warn_of_rounded_targets(trainer: Trainer, rows: Rows) -> None:
-    low_precision = str(trainer.precision).endswith("16-true") or rows.target.dtype in (torch.bfloat16, torch.float16)
-    if low_precision and rows.target.is_floating_point() and not ((rows.target == 0) | (rows.target == 1)).all():
-        warn(
-            "the targets were rounded to 16 bits (bfloat16 turns 1001.7 into 1000), so the guarantee is about the "
-            "rounded targets: keep them in float32, as precision='bf16-mixed' does"
-        )

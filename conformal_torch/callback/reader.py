@@ -5,7 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+)
 
 from conformal_torch.callback.lightning_internals import cycles, wrapped_sampler
 from conformal_torch.callback.ranks import Ranks
@@ -15,6 +22,8 @@ from conformal_torch.core.rows import Rows
 
 _ADD_INDEX = 'add "index" (an integer or a string that names each row of the data set) to the dict from {step}'
 _STRIDED_SAMPLER_PACKAGES = ("torch", "lightning", "lightning_fabric", "pytorch_lightning")
+_SHUFFLING = (RandomSampler, SubsetRandomSampler)
+_HARMLESS_SHARE = 0.005  # Leaving out this share of the rows costs at most as much coverage.
 
 
 class LoaderReader:
@@ -44,22 +53,18 @@ class LoaderReader:
             )
 
     def shortfall(self, limit: float | None) -> str | None:
-        """Why this rank did not see all of its rows, given the Trainer's limit on batches; None if it did."""
+        """Says why this rank saw only its first rows, given the Trainer's limit on batches, unless it shuffled them."""
         try:
             cut = self.batches < len(self._loader)
         except (TypeError, NotImplementedError):
             cut = self.batches == limit and isinstance(limit, int)
-        if cut and limit is not None:
+        if not cut or _shuffles(self._loader):
+            return None
+        if limit is not None:
             return f"limit_val_batches={limit} stopped after the first {self.batches} batches"
         # The length of a stream is only a hint.
-        indexed = isinstance(self._loader, DataLoader) and not isinstance(self._loader.dataset, IterableDataset)
-        if cut and indexed:
+        if isinstance(self._loader, DataLoader) and not isinstance(self._loader.dataset, IterableDataset):
             return f"the pass ended after {self.batches} of {len(self._loader)} batches, as a resumed one may"
-        if self._sampler is not None and self._sampler.drop_last and (dropped := self._length % self._ranks.count):
-            return f"the DistributedSampler's drop_last=True left out the last {dropped} rows"
-        if indexed and type(batches := self._loader.batch_sampler) is BatchSampler and batches.drop_last:
-            dropped = len(batches.sampler) % batches.batch_size  # type: ignore[arg-type]
-            return f"drop_last=True left out the last {dropped} rows" if dropped else None
         return None
 
     def _positions(self, count: int) -> Tensor:
@@ -87,6 +92,26 @@ class LoaderReader:
         # Where Lightning wrapped the user's sampler, each rank drew from it separately.
         draws = text_key(repr(wrapped_sampler(sampler)[1]))
         return self._length, draws, (sampler.seed, sampler.epoch) if sampler.shuffle else None
+
+
+def dropped_rows(loader: Any) -> str | None:
+    """Says how `drop_last` leaves out the end of a loader that does not shuffle, if that could move the coverage."""
+    batches = getattr(loader, "batch_sampler", None)
+    if type(batches) is not BatchSampler or isinstance(loader.dataset, IterableDataset) or _shuffles(loader):
+        return None
+    sampler: Any = batches.sampler
+    rows, ranks = len(sampler), getattr(sampler, "num_replicas", 1)
+    dropped = (rows % batches.batch_size) * ranks if batches.drop_last else 0
+    if isinstance(sampler, DistributedSampler) and sampler.drop_last:
+        dropped += len(sampler.dataset) % ranks  # type: ignore[arg-type]
+    return f"drop_last=True leaves out the last {dropped} rows" if dropped > _HARMLESS_SHARE * rows * ranks else None
+
+
+def _shuffles(loader: Any) -> bool:
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    if isinstance(sampler, DistributedSampler):
+        return sampler.shuffle or type(wrapped_sampler(sampler)[0]) in _SHUFFLING
+    return type(sampler) in _SHUFFLING
 
 
 def _strided_sampler(loader: Any, ranks: Ranks) -> Any:

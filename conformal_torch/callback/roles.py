@@ -2,13 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from pytorch_lightning import Trainer
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from conformal_torch.callback.lightning_internals import running_loaders
-from conformal_torch.core.errors import warn
 
 LoaderName = int | str
 """A loader's position, or its key in a dict of loaders."""
@@ -56,30 +53,3 @@ def resolve_roles(
     if len(set(roles.loaders)) < len(roles.loaders):
         raise ValueError("fit_loader, calibration_loader and evaluation_loader must be different loaders")
     return roles
-
-
-def warn_of_shared_rows(trainer: Trainer, roles: Roles) -> None:
-    """Notices the plain slip of giving the calibration loader's very data set another role too."""
-    loaders = running_loaders(trainer)
-    others = {
-        "trains the model, which voids the guarantee": trainer.train_dataloader,
-        "fits the score, which voids the guarantee": None if roles.fit is None else loaders[roles.fit],
-        "evaluates, so its coverage says nothing": None if roles.evaluation is None else loaders[roles.evaluation],
-    }
-    for role, loader in others.items():
-        if same_rows(loader, loaders[roles.calibration]):
-            warn(f"the calibration loader's data set also {role}: give each role its own rows")
-
-
-def same_rows(first: Any, second: Any) -> bool:
-    """Whether two loaders are known to give the same rows."""
-    dataset = _whole_dataset(first)
-    return first is second or (dataset is not None and dataset is _whole_dataset(second))
-
-
-def _whole_dataset(loader: Any) -> Any:
-    """Gives the loader's data set, or None where a sampler may be choosing some of its rows."""
-    if isinstance(loader, DataLoader) and loader.batch_size is not None:
-        whole = type(loader.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
-        return loader.dataset if whole else None
-    return None

@@ -1,11 +1,13 @@
 """Keeps one loader's scores, and the outputs of just enough rows to measure sizes once the threshold is known."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from conformal_torch.callback.ranks import Ranks
+from conformal_torch.core.fitted_rows import row_digests
 from conformal_torch.core.keys import shuffled
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.rows import RowFields, Rows
@@ -21,6 +23,8 @@ class Scored(RowFields):
     """All that calibration and coverage need of a row."""
 
     scores: Tensor
+    marks: Tensor | None = None
+    """Where the score has learned from other rows: each row's `row_digests`, to tell it from those."""
     lowest: Tensor | None = None
     """With `non_empty`: the row's lowest thresholds at which its region is not empty."""
 
@@ -28,8 +32,9 @@ class Scored(RowFields):
 class ScoreCollector:
     """Scores a loader's batches. At most about twice `size_rows` rows keep their outputs."""
 
-    def __init__(self, predictor: Predictor, *, size_rows: int, non_empty: bool) -> None:
-        self._predictor, self._capacity, self._non_empty = predictor, size_rows, non_empty
+    def __init__(self, predictor: Predictor, *, size_rows: int, non_empty: bool, marks: bool = False) -> None:
+        self.predictor, self._capacity, self._non_empty = predictor, size_rows, non_empty
+        self._marks = marks
         self._chunks: list[Scored] = []
         self._recent: list[Scored] = []
         self._sample: list[Rows] = []
@@ -40,11 +45,11 @@ class ScoreCollector:
         """Scores a batch on its own device."""
         if not len(rows):
             return
-        scores = self._predictor.scores(rows.preds, rows.target, features=rows.features)
-        lowest = self._predictor.lowest_thresholds(rows.preds, rows.features).cpu() if self._non_empty else None
-        self._recent.append(
-            Scored(keys=rows.keys, digests=rows.digests, groups=rows.groups, scores=scores.cpu(), lowest=lowest)
-        )
+        scores = self.predictor.scores(rows.preds, rows.target, features=rows.features)
+        lowest = self.predictor.lowest_thresholds(rows.preds, rows.features).cpu() if self._non_empty else None
+        marks = torch.from_numpy(row_digests(rows.preds, rows.target)) if self._marks else None
+        known: dict[str, Any] = {"keys": rows.keys, "digests": rows.digests, "groups": rows.groups}
+        self._recent.append(Scored(**known, scores=scores.cpu(), marks=marks, lowest=lowest))
         # Small tensors that outlive large ones fragment the heap, until it is as large as all the outputs.
         if len(self._recent) == _BATCHES_PER_CHUNK:
             self._chunks.append(self._joined(self._recent))
@@ -84,4 +89,4 @@ class ScoreCollector:
                 self._last_draw = int(shuffled(kept.keys, _SAMPLE_SEED).max())
 
     def _joined(self, parts: list[Scored]) -> Scored:
-        return parts[0] if len(parts) == 1 else Scored.join(parts, scores=self._predictor.join_scores)
+        return parts[0] if len(parts) == 1 else Scored.join(parts, scores=self.predictor.join_scores)

@@ -81,8 +81,7 @@ def refuse_rounded(dtype: torch.dtype) -> None:
     if dtype in (torch.bfloat16, torch.float16):
         raise ValueError(
             f"the targets were rounded to {dtype}, and bfloat16 turns 1001.7 into 1000, so the regions would miss the "
-            "true values. Keep targets in float32, as precision='bf16-mixed' does. If they are exact, pass "
-            "target.float()"
+            "true values. Keep targets in float32 from the start, as precision='bf16-mixed' does"
         )
 
 

@@ -45,6 +45,9 @@ class Score(MatchesInputs, Configured, Storable, ABC):
     takes_train_target: bool = False
     """Whether `_fit` also takes the training rows' labels, as `train_target`. Other scores ignore them."""
 
+    needs_held_out_rows: bool = False
+    """Whether the model's training rows, on which it errs too little, would mislead the fit."""
+
     drop_missing: bool = False
     """Whether a target may be missing (NaN). Such a row scores NaN, and fitting and calibration leave it out."""
 

@@ -60,7 +60,7 @@ def outcome(conformal, run, alpha=0.1):
 
 def whole_run(task, score, returns=("features",), **settings):
     def scenario(options):
-        model, conformal = Still(task, returns), ConformalCallback(score(), size_rows=300, **settings)
+        model, conformal = Still(task, returns), ConformalCallback(score(), size_rows=300, store_rows=True, **settings)
         run = trainer(conformal, ModelCheckpoint(monitor="conformal/coverage"), **options)
         validation = [loader(DATA[task](n, n)) for n in (499, 101, 203)[: 1 + len(settings)]]
         run.fit(model, loader(DATA[task](205, 0), shuffle=True), validation)

@@ -25,6 +25,7 @@ from tests.callback.models import (
     trainer,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:the best checkpoint")
 TRAIN, CALIBRATION, TEST = label_data(256, 0), label_data(199, 1), label_data(150, 2)
 STALE = r"other weights.*trainer\.validate.*allow_stale=True"
 
@@ -185,7 +186,7 @@ def test_a_checkpoint_s_settings_never_silently_replace_the_callback_s():
 def test_a_fast_dev_run_leaves_the_file():
     trained(conformal=ConformalCallback(plain_score(), path="kept.safetensors"), max_epochs=1)
     run = trainer(ConformalCallback(plain_score(), path="kept.safetensors"), fast_dev_run=True)
-    with pytest.warns(ct.ConformalWarning, match="not all calibration rows"):
+    with pytest.warns(ct.ConformalWarning, match="no calibration and no coverage"):
         run.fit(Model(), loader(TRAIN), loader(CALIBRATION))
     assert ct.load("kept.safetensors").n_calibration == 199
 

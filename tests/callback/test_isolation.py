@@ -218,7 +218,7 @@ def test_regression_under_low_precision():
     trainer(conformal, recorder, precision="bf16-mixed").fit(Model("regression"), train, calibration)
     expected = ct.ConformalPredictor(conformal.predictor.score).calibrate(**recorder.rows())
     assert conformal.predictor.threshold() == expected.threshold()
-    with pytest.warns(ct.ConformalWarning, match="targets were rounded to 16 bits"):
+    with pytest.raises(ValueError, match="targets were rounded"):
         trainer(conformal, precision="bf16-true").fit(Model("regression"), train, calibration)
 
 

@@ -45,7 +45,9 @@ def test_fit_test_and_predict_equal_the_calibration_by_hand(name):
     train, fit, calibration, test = (DATA[task](n, seed) for seed, n in enumerate((200, 100, 150, 90)))
     method, model = make(), Model(task)
     is_rule = not isinstance(method, ct.Score)
-    conformal = ConformalCallback(method, fit_loader=None if is_rule else 1, path="saved.safetensors")
+    conformal = ConformalCallback(
+        store_rows=True, score=method, fit_loader=None if is_rule else 1, path="saved.safetensors"
+    )
     run = trainer(conformal, ModelCheckpoint("checkpoints"))
     run.fit(model, loader(train), [loader(calibration), loader(fit)])
 

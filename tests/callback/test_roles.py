@@ -125,12 +125,12 @@ def test_too_few_rows_warn_and_do_not_stop_the_training(key):
         (loader(label_data(199, 1)), {"limit_val_batches": 2}, "limit_val_batches=2 "),
         (loader(label_data(199, 1)), {"limit_val_batches": 0.5}, "limit_val_batches=0.5 "),
         (loader(Stream(label_data(199, 1))), {"limit_val_batches": 1}, "limit_val_batches=1 "),
-        (loader(label_data(199, 1), drop_last=True), {}, "drop_last=True left out the last 7 rows"),
+        (loader(label_data(199, 1), drop_last=True), {}, "drop_last=True leaves out the last 7 rows"),
         (loader(label_data(199, 1), 1, batch_sampler=BatchSampler(range(199), 64, True)), {}, "the last 7 rows"),
     ],
 )
-def test_cutting_the_calibration_rows_warns(rows, options, cause):
-    with pytest.warns(ct.ConformalWarning, match=cause):
+def test_cutting_the_calibration_rows_is_refused(rows, options, cause):
+    with pytest.raises(ValueError, match=cause):
         trainer(ConformalCallback(plain_score()), **options).validate(Model(), rows, verbose=False)
 
 
@@ -187,14 +187,14 @@ def test_a_repeated_index_counts_once_and_ties_count_all():
         trainer(conformal).validate(model, loader(TensorDataset(*data[:][:2], torch.arange(60) % 16)))
 
 
-@pytest.mark.parametrize("role", ["trains", "fits", "evaluates"])
-def test_the_calibration_rows_in_another_role_warn(role):
+@pytest.mark.parametrize("role", ["training", "fit", "evaluation"])
+def test_the_calibration_rows_in_another_role_are_refused(role):
     calibration = regression_data(64, 0)
     train, fit, evaluation = (
-        loader(calibration if each == role else regression_data(64, 1)) for each in ("trains", "fits", "evaluates")
+        loader(calibration if each == role else regression_data(64, 1)) for each in ("training", "fit", "evaluation")
     )
     run = trainer(ConformalCallback(ct.EllipsoidScore(), fit_loader=1, evaluation_loader=2))
-    with pytest.warns(ct.ConformalWarning, match=f"data set also {role}"):
+    with pytest.raises(ValueError, match=f"loader 0, which calibrates, shares rows with the {role} loader"):
         run.fit(Model("regression"), train, [loader(calibration), fit, evaluation])
 
 
@@ -207,7 +207,7 @@ def test_a_training_without_validation_warns():
     ("change", "message"),
     [
         (lambda out: out["preds"].sum(), "needs validation_step to return .* it returned Tensor"),
-        (lambda out: {"logits": out["preds"]}, r"returned the keys \['logits'\]"),
+        (lambda out: {"logits": out["preds"]}, r"returned the keys \['logits',"),
         (lambda out: {**out, "target": out["target"][1:]}, r"target of shape \(63, 5\)"),
         (lambda out: {**out, "target": out["target"] / 2}, "(?s)0.*1.*in batch 0 of loader 0"),
         (lambda out: {**out, "preds": out["preds"] * math.nan}, "NaN"),

@@ -33,7 +33,7 @@ def test_flags_change_what_they_name_and_start_over_forgets_all(run):
     box = ct.load(FILE)
     assert (repr(box.score), box.alpha, box.n_calibration) == ("CopulaScore(lower_limit=-99.0)", 0.2, 100)
     run("calibrate --data june.csv --start-over")
-    assert (repr(ct.load(FILE).score), ct.load(FILE).alpha) == ("EllipsoidScore()", 0.1)
+    assert (repr(ct.load(FILE).score), ct.load(FILE).alpha) == (repr(ct.EllipsoidScore()), 0.1)
 
 
 def test_another_rule_keeps_the_fitted_score(run, logits):

@@ -17,9 +17,9 @@ def write_errors(rows, **more):
 
 
 def test_enough_rows_get_the_automatic_score(run):
-    write_errors(220)
+    write_errors(200)
     assert "AutoScore chose" in run("calibrate --data t.csv").err
-    assert (type(stored().score), stored().n_calibration) == (ct.AutoScore, 110)
+    assert (type(stored().score), stored().n_calibration) == (ct.AutoScore, 100)
 
 
 @pytest.mark.parametrize(

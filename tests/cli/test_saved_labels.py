@@ -82,7 +82,10 @@ def test_coverage_just_under_the_range_of_chance_is_not_called_fine(run, tmp_pat
     rows = [{"logit_a": 1 + number / 1000, "labels": "a"} for number in range(199)]
     run("calibrate --data", write_jsonl(tmp_path / "calibration.jsonl", rows))
     least = stats.betabinom(300, 180, 20).ppf(0.025)
-    rows = [{"logit_a": 5 if number < least - 1 else -5, "labels": "a"} for number in range(300)]
+    rows = [
+        {"logit_a": 5 if number < least - 1 else -5, "labels": "a"}
+        for number in np.random.default_rng(0).permutation(300)
+    ]
     assert "low, perhaps by chance" in run("evaluate --data", write_jsonl(tmp_path / "test.jsonl", rows)).out
 
 
