@@ -36,7 +36,8 @@ def what_the_readme_takes_as_given():
     return {"MyModel": MyModel, "pl": pl, "train": train, "validation": validation, "test": test, "x": x[:4]}
 
 
-MANUAL = ["getting-started", "label-sets", "learned-score", "regression", "rules", "plots", "architecture"]
+MANUAL = ["getting-started", "label-sets", "learned-score", "regression", "rules", "plots", "architecture", "inputs"]
+MANUAL += ["decisions"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in MANUAL)])
