@@ -141,6 +141,7 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
     add("--data", required=True, metavar="FILE", help=f"the test rows: {_FORMATS}")
     add("--json", action="store_true", help="print one JSON object in place of the summary")
     add("--report", type=Path, metavar="FILE", help="also write a self-contained HTML page")
+    add("--time-column", metavar="COL", help="take the rows in the order of this column's dates or numbers")
     add("--show-text", action="store_true", help="let the report hold the texts of its example rows")
     add("--check", action="store_true", help="exit with status 3 if the promise is broken, for a scheduled job")
     add(
@@ -158,6 +159,7 @@ def _update(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--data", required=True, metavar="FILE", help=f"the newly labelled rows: {_FORMATS}")
     add("--answers", action="append", metavar="FILE", help="what predict wrote for them; may be repeated")
+    add("--time-column", metavar="COL", help="take the rows in the order of this column's dates or numbers")
     add("--json", action="store_true", help="print one JSON object in place of the summary")
 
 
