@@ -126,6 +126,8 @@ class LocalCovariance(Covariance, kind="local_covariance"):
         if "features" in state:
             covariance.n_neighbors = state["n_neighbors"]
             covariance._keep(state["features"].double(), state["residuals"], state["overall"])
+            if not 1 <= state["n_neighbors"] <= len(state["features"]):
+                raise ValueError(f"it asks for {state['n_neighbors']} neighbours among {len(state['features'])} rows")
         return covariance
 
     def _keep(self, features: Tensor, residuals: Tensor, overall: Tensor) -> None:
