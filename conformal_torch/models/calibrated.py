@@ -11,8 +11,7 @@ from conformal_torch.core.devices import choose_device, scoring_device
 from conformal_torch.core.errors import StaleCalibrationError, warn
 from conformal_torch.core.names import refuse_other_names
 from conformal_torch.core.predictor import Predictor
-from conformal_torch.core.storage import load
-from conformal_torch.io.calibration_file import FILE_NAME
+from conformal_torch.core.storage import FILE_NAME, load
 from conformal_torch.models.loading import is_hub_name
 from conformal_torch.models.regressor import TableModel, is_regressor_folder
 from conformal_torch.models.text import TextModel
@@ -74,7 +73,7 @@ def load_calibrated(options: ModelOptions) -> Calibrated:
     refuse_other_names(predictor.output_names, model.names, f"the model {model.name}", in_order=True)
     if predictor.fingerprint is None:
         warn(f"{path} does not say which weights it was made with, so nothing checks that they are {model.name}'s")
-    problem = staleness(predictor, lambda: fingerprint(model.module))
+    problem = staleness(predictor, lambda: fingerprint(model.module, model.tokenizer))
     if problem and not options.allow_stale:
         command = _calibrate_command(options, *methods.command_flags(predictor))
         raise StaleCalibrationError(
@@ -82,7 +81,7 @@ def load_calibrated(options: ModelOptions) -> Calibrated:
             "(or pass --allow-stale, which voids the guarantee)"
         )
     if problem:
-        warn(f"{path} is stale: it was made with other weights, so the coverage guarantee does not hold")
+        warn(f"{path} is stale: {problem}, so the coverage guarantee does not hold")
     return Calibrated(path, predictor, model, bool(problem))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from conformal_torch.core.columns import AnswerOptions, Record
-from conformal_torch.core.errors import StaleCalibrationError
+from conformal_torch.core.errors import StaleCalibrationError, warn
 from conformal_torch.core.inputs import as_tensor
 from conformal_torch.core.level import exact_alpha
 from conformal_torch.core.request import Request
@@ -25,8 +25,10 @@ from conformal_torch.io.tables.cells import as_text
 from conformal_torch.io.tables.group_names import GroupNames
 from conformal_torch.models.calibrated import ModelOptions, load_calibrated
 from conformal_torch.models.regressor import TableModel
+from conformal_torch.rules.stored_alarm import Drift, StoredAlarm
 
 _ROWS_AT_ONCE = 256
+_WATCHED_AT_ONCE = 64  # The alarm costs much the same for one row as for many.
 _MOST_LISTED = 1_000_000
 
 
@@ -68,6 +70,8 @@ class Pipeline:
         self._known, self._options = Layout.of(self.predictor), TableOptions(device=options.device)
         shown = AnswerOptions(self._model.names, limit, explain)
         self._request = Request(self.predictor, level or self.predictor.alpha, non_empty, shown)
+        self._alarm, self._has_sounded = StoredAlarm(self.predictor, with_labels=False), False
+        self._unwatched: list[torch.Tensor] = []
         # A tokenizer, and a network such as BigBird, change their own settings during a call.
         self._lock = threading.Lock()
 
@@ -88,7 +92,26 @@ class Pipeline:
         with self._lock:
             for part in self._of_texts(rows, group) if are_texts else self._of_records(rows, group):
                 answers += self._request.records(part, self._request.region(part))
+                self._unwatched.append(part.preds)
+                if sum(map(len, self._unwatched)) >= _WATCHED_AT_ONCE:
+                    self._watch()
         return answers[0] if is_single else answers
+
+    @property
+    def drift(self) -> Drift | None:
+        """What the drift alarm makes of all rows so far. It is None if the calibration holds nothing for an alarm."""
+        with self._lock:
+            return self._watch()
+
+    def _watch(self) -> Drift | None:
+        if self._unwatched:
+            preds, self._unwatched = torch.cat([each.cpu() for each in self._unwatched]), []
+            self._alarm.add(self._alarm.read(Rows(keys=torch.arange(len(preds), device="cpu"), preds=preds)))
+        drift = self._alarm.result(self._model.names)
+        if drift is not None and drift.alarm_row is not None and not self._has_sounded:
+            self._has_sounded = True
+            warn(drift.text)
+        return drift
 
     def _listed(self, inputs: Any) -> tuple[list[Any], bool]:
         """Gives texts or mappings, and whether they came as a single one."""

@@ -43,7 +43,8 @@ class Perceptron(nn.Module):
         return ((features - self.feature_median) / self.feature_scale).masked_fill(features.isnan(), 0).float()
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.network(self.standardize(features)) * self.target_scale + self.target_median
+        inputs = self.standardize(features).to(next(self.network.parameters()).dtype)
+        return self.network(inputs) * self.target_scale + self.target_median
 
     def export(self, folder: Path) -> None:
         """Writes the names, the widths and the weights."""
@@ -84,8 +85,9 @@ class TableModel:
     is_regressor, is_single_label, max_length, tokenizer = True, False, None, None
 
     def __init__(self, name: str, device: torch.device) -> None:
-        self.name, self._device = name, device
-        self.module = Perceptron.load(name).to(device)
+        self.name, self._device = name, device if device.type == "cuda" else torch.device("cpu")
+        # In float64, the batch moves no digit that the command compares when it looks for rows that were used before.
+        self.module = Perceptron.load(name).to(self._device, torch.float64)
         self.names, self.input_names = self.module.target_names, self.module.feature_names
         self.feature_names = standardized_names(self.input_names)
 
@@ -96,8 +98,7 @@ class TableModel:
     def outputs_and_features(self, inputs: Tensor, places: Sequence[str]) -> tuple[Tensor, Tensor]:
         """Gives the predictions and the score's features on the CPU. `places` name the rows in an error."""
         inputs = inputs.to(self._device)
-        with torch.autocast(self._device.type, enabled=False):
-            preds, features = self.module(inputs).cpu(), self.module.standardize(inputs).cpu()
+        preds, features = self.module(inputs).cpu(), self.module.standardize(inputs).cpu()
         if (broken := ~torch.cat([preds, features], dim=1).isfinite()).any():
             place = places[int(broken.nonzero()[0, 0])]
             raise ValueError(f"{place}: the model's outputs are not finite; is a feature far too large?")

@@ -101,6 +101,12 @@ def test_the_advice_to_recalibrate_keeps_the_method(run, texts, flags):
     assert f"HELD_OUT_ROWS {flags} " in run("predict --model model --data test.jsonl", status=1).err
 
 
+def test_another_tokenizer_is_stale(run, texts):
+    edit("tokenizer.json", '"w3": 8', '"w3": 9')
+    edit("tokenizer.json", '"w4": 9', '"w4": 8')
+    assert "another tokenizer" in run("predict --model model --data test.jsonl", status=1).err
+
+
 def test_labels_come_from_id2label_alone(run, texts):
     expected = run("predict --model model --data test.jsonl").out
     config = Path("model/config.json")
@@ -183,13 +189,17 @@ def test_a_model_without_a_trained_head_is_refused(run, texts):
         (lambda: edit("config.json", '"hidden_size": 16', '"hidden_size": "x"'), "cannot load model"),
         (lambda: edit("config.json", '"hidden_size": 16', '"hidden_size": 32'), "other shapes than its config.json"),
         (lambda: edit("config.json", '"0": "cat"', '"5": "cat"'), "number the labels from 0"),
-        (lambda: edit("tokenizer.json", '"w3": 8', '"w3": 999'), "is its tokenizer the right one?"),
         (lambda: CALIBRATION.unlink(), "calibrate first"),
     ],
 )
 def test_a_broken_folder_is_explained(run, texts, damage, cause):
     damage()
     assert cause in run("predict --model model --data test.jsonl", status=1).err
+
+
+def test_a_tokenizer_of_another_model_is_named(run, texts):
+    edit("tokenizer.json", '"w3": 8', '"w3": 999')
+    assert "is its tokenizer the right one?" in run("calibrate --model model --data test.jsonl", status=1).err
 
 
 def test_text_that_is_not_unicode_is_read_as_in_a_file(run, texts):
