@@ -9,6 +9,8 @@ data:
   init_args:
     path: $CONFORMAL_TORCH_DATA/text/arxiv.jsonl.gz
     splits:
+      # The file is in the order of submission, but the published figures are for a random split.
+      order: random
       validation: 2000
       calibration: 2000
       test: 2000

@@ -8,7 +8,8 @@ data:
   class_path: train.text.data.TextData
   init_args:
     path: $CONFORMAL_TORCH_DATA/text/asrs.jsonl.gz
-    splits: {validation: 0.12, calibration: 0.15, test: 0.15}
+    # The file is in the order of the reports, but the published figures are for a random split.
+    splits: {validation: 0.12, calibration: 0.15, test: 0.15, order: random}
 conformal:
   score:
     class_path: conformal_torch.LearnedInteractionScore

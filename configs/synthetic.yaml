@@ -9,6 +9,8 @@ data:
     rows: 50000
     splits: {validation: 8000, calibration: 8000, test: 10000}
 conformal:
+  # Local ellipsoids keep the validation rows, which are generated here.
+  store_rows: true
   score:
     class_path: conformal_torch.EllipsoidScore
     init_args:

@@ -5,12 +5,6 @@ data:
   class_path: train.regression.data.TableData
   init_args:
     target_columns: target_*
-conformal:
-  score:
-    class_path: conformal_torch.EllipsoidScore
-    init_args:
-      covariance:
-        class_path: conformal_torch.LearnedCovariance
 trainer:
   default_root_dir: runs/table
   max_epochs: 60

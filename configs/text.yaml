@@ -3,9 +3,6 @@ model:
   class_path: train.text.model.TextClassifier
 data:
   class_path: train.text.data.TextData
-conformal:
-  score:
-    class_path: conformal_torch.LearnedInteractionScore
 trainer:
   default_root_dir: runs/text
   devices: 1

@@ -1,32 +1,43 @@
 """The last step of a run: exports the best checkpoint, calibrates it on untouched rows, and tests it."""
 
 import json
+import math
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
 
-from conformal_torch import ConformalPredictor, Score, evaluate
-from conformal_torch.core.atomic import replacing
+from conformal_torch import Predictor, evaluate
+from conformal_torch.core.console import say
+from conformal_torch.core.copies import SeenRows
+from conformal_torch.core.reuse import sample_of
 from conformal_torch.core.rows import Rows
+from conformal_torch.core.usage import Usage
 from conformal_torch.fitting import fit_score
-from conformal_torch.io.calibration_file import FILE_NAME
+from conformal_torch.io.learned_rows import remember_learned_rows
+from conformal_torch.rules.stored_alarm import ReferenceRows
 from conformal_torch.weights import record_weights
 from train.data import Outputs, SplitData
 from train.model import Model
+from train.run_folder import CALIBRATION, RESULTS, RunFolder
+from train.splits import NAMES
 
 
-def finish(trainer: Trainer, model: Model, data: SplitData, score: Score, alpha: float) -> dict[str, Any]:
-    """Writes `model/`, `splits/` and `results.json` into the Trainer's root folder, and returns the results.
+def files_of(model: Model, data: SplitData) -> list[str]:
+    """Lists what `finish` writes."""
+    exported = [*(f"model/{name}" for name in model.export_names()), *(f"splits/{name}" for name in data.export_names)]
+    return [*exported, CALIBRATION, RESULTS]
+
+
+def finish(
+    trainer: Trainer, model: Model, data: SplitData, predictor: Predictor, folder: RunFolder, store_rows: bool = False
+) -> dict[str, Any]:
+    """Writes `model/`, `splits/` and `results.json` into the run's folder, and returns the results.
 
     It runs in one process and in float32, as the command will, whatever the training used. That is why it
     calibrates the outputs that it exports, where `ConformalCallback.recalibrate` would use the Trainer's precision.
     """
-    folder = Path(trainer.default_root_dir)
-    for name in ("model", "splits"):
-        (folder / name).mkdir(parents=True, exist_ok=True)
     if best := getattr(trainer.checkpoint_callback, "best_model_path", None):
         model.load_state_dict(torch.load(best, map_location="cpu", weights_only=True)["state_dict"])
     data.setup("predict")
@@ -36,34 +47,41 @@ def finish(trainer: Trainer, model: Model, data: SplitData, score: Score, alpha:
         raise ValueError("the training diverged, so the model's outputs are not finite: lower --model.learning_rate")
 
     # Exported first, so that a score which fails to fit does not cost the training.
-    _export(model.cpu(), folder / "model")
-    data.export(folder / "splits", outputs)
-    if score.task == "labels":
-        score.label_names = data.target_names
-    fitting = Rows(keys=data.rows["validation"], **outputs["validation"])  # type: ignore[arg-type]
-    fit_score(score, fitting, data.target[data.rows["train"]])
-    predictor = ConformalPredictor(score).calibrate(**outputs["calibration"], groups=data.groups_of("calibration"))
+    with folder.writing() as new:
+        for name in ("model", "splits"):
+            (new / name).mkdir()
+        model.cpu().export(new / "model")
+        data.export(new / "splits", outputs)
+    rows = {split: Rows(keys=data.rows[split], **found) for split, found in outputs.items()}  # type: ignore[arg-type]
+    if said := fit_score(predictor.score, rows["validation"], data.target[data.rows["train"]]).fit_summary():
+        say(said)
+    predictor.calibrate(**outputs["calibration"], groups=data.groups_of("calibration"))
+    reference = ReferenceRows(predictor)
+    reference.add(rows["calibration"], predictor.scores(**outputs["calibration"]))
+    predictor.drift_reference = reference.reference()
     predictor.remember(data.usage())
-    predictor.alpha = alpha
-    record_weights(predictor, model).save(folder / "model" / FILE_NAME)
+    _remember_used_rows(predictor, data, folder.path / "model")
+    record_weights(predictor, model, model.tokenizer).save(
+        folder.path / CALIBRATION, store_rows=store_rows, force=folder.force
+    )
 
     test = outputs["test"]
     results = {
         "rows": {split: len(rows) for split, rows in data.rows.items()},
-        "alpha": alpha,
+        "alpha": predictor.alpha,
         **model.quality(test["preds"], test["target"]),
         **_test(predictor, test, data.groups_of("test")),
     }
-    with replacing(folder / "results.json") as temporary:
-        temporary.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+    with folder.writing() as new:
+        (new / RESULTS).write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
     return results
 
 
-def summary(results: dict[str, Any], folder: str) -> str:
+def summary(results: dict[str, Any], promised: str, folder: str) -> str:
     """`finish`'s results for a person."""
     rows = ", ".join(f"{count:,} {split}" for split, count in results["rows"].items())
     figures = {name.replace("_", " "): value for name, value in results.items() if name not in ("rows", "groups")}
-    figures |= {f"coverage of {group}": value for group, value in results.get("groups", {}).items()}
+    figures |= {f"{promised} of {group}": value for group, value in results.get("groups", {}).items()}
     width = max(map(len, figures))
     lines = [f"  {name:<{width}}  {_shown(value)}" for name, value in figures.items()]
     return "\n".join(
@@ -86,20 +104,23 @@ def _outputs(model: Model, data: SplitData, split: str) -> Outputs:
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
-def _export(model: Model, folder: Path) -> None:
-    with TemporaryDirectory(dir=folder.parent, prefix=".export.") as temporary:
-        model.export(Path(temporary))
-        (folder / FILE_NAME).unlink(missing_ok=True)  # An earlier run's, which belongs to other weights.
-        for file in Path(temporary).iterdir():
-            file.replace(folder / file.name)
+def _remember_used_rows(predictor: Predictor, data: SplitData, model: Path) -> None:
+    """Lets the command refuse to calibrate on the rows that the run has learned from, and notice them in a test."""
+    train, validation, calibration = (data.row_digests(split, model) for split in NAMES[:3])
+    remember_learned_rows(predictor, {"trained": SeenRows.of(train), "fitted": SeenRows.of(validation)})
+    predictor.remember(Usage(table={"hold_out": 0.0, "sample": sample_of([train, validation, calibration])}))
 
 
-def _test(predictor: ConformalPredictor, test: Outputs, groups: list[str] | None) -> dict[str, Any]:
+def _test(predictor: Predictor, test: Outputs, groups: list[str] | None) -> dict[str, Any]:
     result = evaluate(predictor, test["preds"], test["target"], features=test.get("features"), groups=groups)
     size = result.to_dict()["size"]
-    results = {"coverage": result.coverage, "median_size": size["median"], "mean_size": size["mean"]}
+    shares = {predictor.promise.name: result.coverage} | {share.name: share.value for share in result.side_shares}
+    results: dict[str, Any] = {name: share for name, share in shares.items() if not math.isnan(share)}
+    results |= {"median_size": size["median"], "mean_size": size["mean"]}
     if size["estimated"]:
         results["share_of_sizes_estimated"] = size["estimated"]
     if groups is not None:
-        results["groups"] = dict(sorted((group.name, group.coverage) for group in result.by_group))
+        results["groups"] = dict(
+            sorted((group.name, group.coverage) for group in result.by_group if not math.isnan(group.coverage))
+        )
     return results

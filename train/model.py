@@ -18,6 +18,7 @@ class Model(LightningModule, ABC):
 
     task: ClassVar[str]
     """`multi-label` or `regression`."""
+    tokenizer: Any = None
 
     def __init__(self, learning_rate: float, weight_decay: float) -> None:
         super().__init__()
@@ -35,6 +36,10 @@ class Model(LightningModule, ABC):
     @abstractmethod
     def export(self, folder: Path) -> None:
         """Writes what is needed to predict, without the optimiser's state."""
+
+    def export_names(self) -> list[str]:
+        """Lists the files that `export` writes."""
+        return ["config.json", "model.safetensors"]
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
         loss = self.loss(self(batch["inputs"]), batch["target"])

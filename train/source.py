@@ -2,14 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from itertools import accumulate, pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
-from conformal_torch.io.tables import Table, TableError, open_table
+from conformal_torch.io.tables import Batch, Table, TableError, open_table
 
 _DATA_OPTIONS = (
     "id_column",
@@ -33,10 +35,31 @@ class FileFormat:
     columns: str | list[str] | None = None
 
 
+def expanded(path: str) -> Path:
+    """Expands `~` and environment variables, so that a config need not know where the data is."""
+    return Path(os.path.expandvars(path)).expanduser()
+
+
+class OtherColumns:
+    """Collects as text, batch by batch, all columns of a table but those that are `used`."""
+
+    def __init__(self, table: Table, used: Iterable[str]) -> None:
+        # A name that stands twice cannot be asked for, and so belongs to no column that anything reads.
+        counts, taken = Counter(table.columns), set(used)
+        self._cells: dict[str, list[str]] = {name: [] for name in counts if counts[name] == 1 and name not in taken}
+
+    def add(self, batch: Batch) -> None:
+        for name, cells in batch.written(list(self._cells)).items() if self._cells else ():
+            self._cells[name] += cells
+
+    def take(self, rows: Sequence[int]) -> dict[str, Sequence[Any]]:
+        return {name: [cells[row] for row in rows] for name, cells in self._cells.items()}
+
+
 @contextmanager
 def open_file(path: str, file_format: FileFormat | None) -> Iterator[Table]:
-    """Expands `~` and environment variables in `path`, so that a config need not know where the data is."""
-    found = Path(os.path.expandvars(path)).expanduser()
+    """Opens a table, whose errors then name the flags of a training."""
+    found = expanded(path)
     if not found.exists():
         advice = ": set the environment variable in that path, or pass --data.path FILE" if "$" in str(found) else ""
         raise ValueError(f"there is no data file at {found}{advice}")

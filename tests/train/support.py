@@ -7,7 +7,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import conformal_torch as ct
 from conformal_torch.cli import main
-from conformal_torch.weights import check_weights
+from conformal_torch.weights import check_weights, fingerprint
 
 
 def read_jsonl(path):
@@ -40,8 +40,8 @@ def assert_stock_export_matches_training(tolerance=1e-4):
     np.testing.assert_allclose(logits, saved["test_logits"], atol=tolerance)
     assert model.config.problem_type == "multi_label_classification"
     assert list(model.config.id2label.values()) == list(saved["label_names"]) == predictor.score.label_names
-    assert predictor.fingerprint
     check_weights(predictor, model)
+    assert predictor.fingerprint == fingerprint(model, AutoTokenizer.from_pretrained("run/model"))
 
 
 def covers(results):

@@ -6,7 +6,9 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 
 import conformal_torch as ct
 from tests.train.support import assert_stock_export_matches_training, covers
+from train.conformal import build_predictor
 from train.finish import finish
+from train.run_folder import RunFolder
 from train.splits import Splits
 from train.text.data import TicketData
 from train.text.model import TextClassifier
@@ -28,7 +30,7 @@ def trained(encoder, accelerator, frozen):
         enable_progress_bar=False,
     )
     trainer.fit(model, data)
-    return finish(trainer, model, data, ct.InteractionScore(), alpha=0.1)
+    return finish(trainer, model, data, build_predictor(data, ct.InteractionScore(), "sets", {}, 0.1), RunFolder("run"))
 
 
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

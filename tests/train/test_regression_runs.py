@@ -3,11 +3,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow.parquet
 import pytest
 import torch
 
 import conformal_torch as ct
+from conformal_torch.cli import main
 from conformal_torch.weights import check_weights
 from tests.train.support import covers, evaluated, results
 from train.regression.model import Regressor
@@ -42,7 +44,7 @@ def test_the_synthetic_config_covers_and_logs_with_the_callback(fit):
 
 
 def test_the_export_of_a_table_reproduces_the_calibrated_predictions(fit, table, capsys):
-    fit("table", "--data.path=table.csv", "--trainer.max_epochs=10")
+    assert "AutoScore chose" in fit("table", "--data.path=table.csv", "--trainer.max_epochs=10")
 
     assert results()["standardized_rmse"] < 0.25
     model, predictor = Regressor.load("run/model"), ct.load(CALIBRATION)
@@ -53,8 +55,67 @@ def test_the_export_of_a_table_reproduces_the_calibrated_predictions(fit, table,
     np.testing.assert_allclose(model(features)[:, 0], saved["pred_big"], atol=10)
     regions = predictor.predict(model(features), features=model.standardize(features))
     assert regions.contains(target).double().mean() == pytest.approx(results()["coverage"])
-    command = evaluated(capsys, f"--calibration={CALIBRATION}", "--data=run/splits/test.parquet")
+    for flag in f"--calibration={CALIBRATION}", "--model=run/model":
+        command = evaluated(capsys, flag, "--data=run/splits/test.parquet")
+        assert command["coverage"] == pytest.approx(results()["coverage"])
+    assert main(["calibrate", "--model=run/model", "--data=table.csv"]) == 1
+    assert "copies of the model's training rows" in capsys.readouterr().err
+    assert predictor.output_names == ["big", "small"]
+    answer = ct.pipeline("run/model")
+    lower = [list(row["lower"].values()) for row in answer(features)]
+    np.testing.assert_allclose(lower, regions.bounds()[0], rtol=1e-4)
+    assert answer.drift.alarm_row is None
+    with pytest.warns(ct.ConformalWarning, match="Drift alarm") as warned:
+        for shifted in (features + torch.tensor([3, 0, 0])).repeat(2, 1).split(10):
+            answer(shifted)
+    assert len(warned) == 1 and answer.drift.alarm_row > len(features) and answer.drift.moved[0].name == "big"
+
+
+def test_a_forecast_is_split_by_time_and_keeps_its_columns(fit, capsys):
+    random = np.random.default_rng(0)
+    heat, days = random.normal(size=301).cumsum(), pd.date_range("2024-01-01", periods=300)
+    frame = pd.DataFrame({"day": days.strftime("%d/%m/%Y"), "note": "calm", "heat": heat[:-1], "pred_heat": 1.5})
+    frame.assign(target_heat=heat[1:]).to_csv("table.csv", index=False)
+    flags = ("table", "--data.path=table.csv", PLAIN_SCORE)
+    assert "--order time" in fit(*flags, "--data.ignored_columns=[day,note]", status=1)
+    frame.assign(target_heat=heat[1:]).sample(frac=1, random_state=0).to_csv("table.csv", index=False)
+    fit(*flags, "--data.ignored_columns=note", "--time-column", "day", "--gap=2")
+
+    assert results()["rows"] == {"train": 159, "validation": 45, "calibration": 45, "test": 45}
+    test = pd.read_parquet("run/splits/test.parquet")
+    kept = test[["day", "note", "input_heat", "input_pred_heat"]]
+    pd.testing.assert_frame_equal(kept.set_axis(frame.columns, axis=1), frame[-45:].reset_index(drop=True))
+    command = evaluated(capsys, "--model=run/model", "--data=run/splits/test.parquet")
+    assert command["size"]["mean"] == pytest.approx(results()["mean_size"])
     assert command["coverage"] == pytest.approx(results()["coverage"])
+
+
+def test_raw_rows_are_stored_only_on_request(fit):
+    assert "--conformal.store_rows true" in fit(
+        "synthetic", "--data.rows=30000", "--conformal.store_rows=false", status=1
+    )
+    assert not Path("run").exists()
+
+
+def test_a_run_replaces_only_what_a_run_wrote(fit, table):
+    flags = ("table", "--data.path=table.csv", PLAIN_SCORE, "--trainer.max_epochs=1")
+    Path("run/model").mkdir(parents=True)
+    for name in "model/model.safetensors", "model/conformal.safetensors", "results.json", "config.yaml":
+        Path("run", name).write_text("mine")
+        assert f"{Path('run', name)} was not written by a run" in fit(*flags, status=1)
+        assert Path("run", name).read_text() == "mine" and not Path("run/checkpoints").exists()
+        Path("run", name).unlink()
+    Path("run/model/config.json").write_text("mine")
+    Path("run/model/README.md").write_text("mine")
+    fit(*flags, "--force")
+    fit(*flags, "--seed_everything=1")
+    Path("run/.run-files.json").unlink()  # As a run of version 0.2 left it.
+    fit(*flags)
+    assert Path("run/model/README.md").read_text() == "mine"
+    own_data = ("--data.path=run/splits/test.parquet", "--data.feature_columns=x")
+    assert "would replace its own data" in fit(*flags, *own_data, status=1)
+    Path("run/model/config.json").write_text("edited")
+    assert "changed since" in fit(*flags, status=1)
 
 
 def test_missing_targets_are_counted_or_left_out(fit, table):

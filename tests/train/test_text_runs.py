@@ -10,7 +10,10 @@ import torch
 from safetensors.torch import load_file
 
 import conformal_torch as ct
+from conformal_torch.cli import main
 from tests.train.support import assert_stock_export_matches_training, evaluated, read_jsonl, results, write_jsonl
+from train.splits import Splits
+from train.text.data import TextData
 from train.text.tickets import generate_tickets
 
 SPLITS = ("train", "validation", "calibration", "test")
@@ -46,7 +49,9 @@ def test_a_run_ends_with_a_folder_that_the_command_reads(fit_text, tickets, caps
     assert isinstance(ct.load("run/model/conformal.safetensors").score, ct.LearnedInteractionScore)
     exported = [row for split in SPLITS for row in read_jsonl(f"run/splits/{split}.jsonl")]
     assert len(exported) == len(tickets)
-    assert {row["id"]: row["labels"] for row in exported} == {row["id"]: row["labels"] for row in tickets}
+    assert {row["id"]: (row["labels"], row["subset"]) for row in exported} == {
+        row["id"]: (row["labels"], row["subset"]) for row in tickets
+    }
     command = evaluated(capsys, "--model=run/model", "--data=run/splits/test.jsonl")
     assert (command["rows"], command["alpha"]) == (100, 0.2)
     assert command["coverage"] == pytest.approx(results()["coverage"])
@@ -75,6 +80,31 @@ def test_each_group_gets_its_own_threshold(fit_text, capsys):
     assert command["coverage"] == pytest.approx(results()["coverage"])
 
 
+@pytest.mark.parametrize(
+    ("flags", "cls", "promised"),
+    [
+        (["--conformal.rule=recall"], "RecallPredictor", "recall"),
+        (
+            ["--conformal.rule=precision", "--conformal.settings.confidence=0.6", PLAIN_SCORE],
+            "PrecisionPredictor",
+            None,
+        ),
+    ],
+)
+def test_another_rule_is_calibrated_and_served(fit_text, capsys, flags, cls, promised):
+    fit_text("text", *flags, "--conformal.alpha=0.9")
+
+    answer = ct.pipeline("run/model")
+    assert (type(answer.predictor).__name__, answer.predictor.alpha) == (cls, 0.9)
+    assert answer.predictor.output_names == list(np.load("run/splits/logits.npz")["label_names"])
+    assert ("labels" if promised else "yes") in answer("The lamp is broken.")
+    if promised:
+        command = evaluated(capsys, "--model=run/model", "--data=run/splits/test.jsonl")
+        assert results()[promised] == pytest.approx(command["coverage"])
+    else:
+        assert answer.predictor.confidence == 0.6
+
+
 def test_the_fine_tuning_overlay_changes_the_encoder(fit_text, encoder):
     fit_text("arxiv finetune_gpu", PLAIN_SCORE, "--trainer.max_epochs=1")
 
@@ -96,6 +126,8 @@ def test_a_hub_data_set_shaped_like_the_papers(fit, encoder, tickets, monkeypatc
     for split, part in {"train": rows[:300], "validation": rows[300:400], "test": rows[400:]}.items():
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(part), f"papers/{split}.parquet")
     fit("arxiv arxiv_hub", f"--model.encoder={encoder}", "--data.hub_name=papers", PLAIN_SCORE, *SMALL)
+    published = TextData(hub_name="papers", label_column="categories", splits=Splits(published=True))
+    assert [published.ids[row] for row in published.rows["test"]] == [row["id"] for row in rows[400:]]
 
     exported = {row["id"]: row for split in SPLITS for row in read_jsonl(f"run/splits/{split}.jsonl")}
     assert len(exported) == len(rows)
@@ -116,6 +148,8 @@ def test_a_spreadsheet_trains_like_json_lines_and_its_columns_are_remembered(fit
     held_out = evaluated(capsys, "--model=run/model", "--data=run/splits/test.jsonl")
     assert (whole["rows"], held_out["rows"]) == (500, 100)
     assert "used to train" in str(whole["warnings"]) and "used to train" not in str(held_out["warnings"])
+    assert main(["calibrate", "--model=run/model", "--data=tickets.csv.gz"]) == 1
+    assert "copies of the model's training rows" in capsys.readouterr().err
 
 
 def test_a_file_with_no_rows_is_named(fit_text):
@@ -132,6 +166,8 @@ def test_a_file_with_no_rows_is_named(fit_text):
         ("--data.hub_name=papers", "exactly one of"),
         ("--data.splits.test=400", "none is left for training"),
         ("--conformal.alpha=1.5", "alpha"),
+        ("--conformal.rule=binary-relevance", "takes no score"),
+        ("--conformal.settings.confidence=0.8", "does not take"),
         ("--conformal.score=conformal_torch.CopulaScore", "CopulaScore is for regression"),
         ("--conformal.score.inputs=probabilities", "must be logits"),
         ("--trainer.precision=bf16-true", "cannot be bf16-true"),

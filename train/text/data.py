@@ -5,18 +5,21 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 
 from conformal_torch.core import reuse
-from conformal_torch.core.atomic import replacing
 from conformal_torch.core.console import say
+from conformal_torch.core.rows import strings
 from conformal_torch.core.usage import Usage
+from conformal_torch.io.column_names import TRUTH
+from conformal_torch.io.tables import Table
+from conformal_torch.io.tables.batch import _TEXTS as TEXTS
 from train.data import Outputs, SplitData
-from train.source import FileFormat, open_file, open_hub
-from train.splits import Splits
+from train.source import FileFormat, OtherColumns, expanded, open_file, open_hub
+from train.splits import NAMES, Placing, Splits
 from train.text.label_names import Labels, refuse_class_numbers, refuse_joined_names, without_unknown_words
 from train.text.tickets import generate_tickets
 
@@ -28,6 +31,7 @@ class LabelledTexts(SplitData):
     """
 
     task = "multi-label"
+    export_names: ClassVar = [*(f"{split}.jsonl" for split in NAMES), "logits.npz"]
 
     def __init__(
         self,
@@ -37,13 +41,14 @@ class LabelledTexts(SplitData):
         splits: Splits | None,
         batch_size: int,
         names: list[str] | None = None,
+        placing: Placing | None = None,
     ) -> None:
-        super().__init__(len(ids), splits, batch_size)
-        self.ids, self.texts = ids, texts
-        self.target_names = names or sorted({name for row in labels for name in row})
         if not any(labels):
             raise ValueError("no row has a label: check data.label_column")
-        self.target = _indicators(labels, self.target_names)
+        names = names or sorted({name for row in labels for name in row})
+        super().__init__(_indicators(labels, names), splits, batch_size, placing)
+        self.ids, self.texts, self.target_names = ids, texts, names
+        self._misleading_columns: list[str] = []
         self._inputs: Callable[[list[int]], Any] | None = None
 
     def prepare_data(self) -> None:
@@ -63,26 +68,25 @@ class LabelledTexts(SplitData):
         return self._inputs([self._position[row] for row in rows])
 
     def export(self, folder: Path, outputs: dict[str, Outputs]) -> None:
-        """`SPLIT.jsonl` with ids, texts and labels, and `logits.npz` in the form that the benchmarks read."""
+        """`SPLIT.jsonl` with ids, texts, labels and the table's other columns, and `logits.npz` for the benchmarks."""
         for split, rows in self.rows.items():
-            with replacing(folder / f"{split}.jsonl") as temporary, temporary.open("w", encoding="utf-8") as file:
-                file.writelines(json.dumps(self._record(row)) + "\n" for row in rows.tolist())
+            kept = self.kept_columns(split, ["id", "text", "labels", *self._misleading_columns])
+            with (folder / f"{split}.jsonl").open("w", encoding="utf-8") as file:
+                for place, row in enumerate(rows.tolist()):
+                    print(
+                        json.dumps(self._record(row) | {name: cells[place] for name, cells in kept.items()}), file=file
+                    )
         arrays: dict[str, Any] = {"label_names": self.target_names, "train_labels": self.target[self.rows["train"]]}
         for split, key in (("validation", "tune"), ("calibration", "calibration"), ("test", "test")):
             arrays |= {f"{key}_logits": outputs[split]["preds"], f"{key}_labels": self.target[self.rows[split]]}
-        with replacing(folder / "logits.npz") as temporary, temporary.open("wb") as archive:
-            np.savez_compressed(archive, **arrays)
+        np.savez_compressed(folder / "logits.npz", **arrays)
 
-    def usage(self) -> Usage:
-        # With this, the command warns when it is asked to evaluate on rows that the run has learned from.
-        used = [self.texts[row] for split, rows in self.rows.items() if split != "test" for row in rows.tolist()]
-        sample = reuse.sample_of(reuse.distinctive([reuse.text_digests(used)]))
-        return replace(super().usage(), table={"hold_out": 0.0, "sample": sample})
+    def row_digests(self, split: str, model: Path) -> np.ndarray:
+        return reuse.text_digests(self.texts[row] for row in self.rows[split].tolist())
 
     def _record(self, row: int) -> dict[str, Any]:
         labels = [self.target_names[label] for label in self.target[row].nonzero()[:, 0].tolist()]
-        group = {str(self.group_column): self.groups[row]} if self.groups else {}
-        return {**group, "id": self.ids[row], "text": self.texts[row], "labels": labels}
+        return {"id": self.ids[row], "text": self.texts[row], "labels": labels}
 
 
 class TextData(LabelledTexts):
@@ -97,7 +101,7 @@ class TextData(LabelledTexts):
         label_after: Keeps what follows the last such mark in each label: `cs.CV` of `Archive->cs.CV` for `->`.
         id_column: By default `id`, or else the row's number.
         group_column: Calibrates each of this column's values on its own, so that each has the guarantee.
-        splits: How many rows each split gets.
+        splits: Which rows each split gets.
         format: How to read an ambiguous file.
         batch_size: Rows per step and device.
         hub_config: Which of a hub data set's configs to read, where it has several.
@@ -132,7 +136,8 @@ class TextData(LabelledTexts):
             raise ValueError(
                 "give exactly one of --data.path and --data.hub_name; a config's value is removed with null"
             )
-        ids, texts, groups = [], [], []
+        ids, texts, groups, placings = [], [], [], []
+        splits = splits or Splits()
         published: dict[str, range] = {}
         found: list[Labels] = []
         with ExitStack() as stack:
@@ -140,7 +145,10 @@ class TextData(LabelledTexts):
                 table = stack.enter_context(open_file(path, format))
             else:
                 table, published = stack.enter_context(open_hub(str(hub_name), hub_config))
+            others = OtherColumns(table, _used_columns(table, id_column, text_column, label_column, label_names))
             for batch in table.batches():
+                placings.append(splits.read(batch))
+                others.add(batch)
                 ids += batch.ids(id_column)
                 texts += batch.texts(text_column, missing=skip_empty_texts)
                 read = batch.row_labels(label_column, label_names, label_separator)
@@ -167,7 +175,17 @@ class TextData(LabelledTexts):
             short = {name: name.rpartition(label_after)[2].strip() for name in (*(names or ()), *seen)}
             labels = [[short[name] for name in row] for row in labels]
             names = names and list(dict.fromkeys(map(short.__getitem__, names)))
-        super().__init__([ids[row] for row in kept], [texts[row] for row in kept], labels, splits, batch_size, names)
+        placing = Placing.join(placings)
+        if splits.published and published:
+            placing = replace(
+                placing, published=np.repeat(strings(map(str.casefold, published)), list(map(len, published.values())))
+            )
+        ids, texts = [ids[row] for row in kept], [texts[row] for row in kept]
+        super().__init__(ids, texts, labels, splits, batch_size, names, placing.take(kept))
+        self.source, self.other_columns = None if path is None else expanded(path), others.take(kept)
+        # Under its own name, such a column would rival the labels in the splits.
+        rivals = [*table.label_candidates(self.target_names), *filter(table.has, (*TRUTH.exact, *TRUTH.patterns))]
+        self._misleading_columns = [name for spec in rivals for name in table.select(spec)]
         self.group_column, self.groups = group_column, [groups[row] for row in kept] if groups else None
         self._layout: dict[str, Any] = {
             "id_column": id_column,
@@ -186,13 +204,20 @@ class TicketData(LabelledTexts):
     Args:
         rows: How many to generate.
         seed: Of the generator.
-        splits: How many rows each split gets.
+        splits: Which rows each split gets.
         batch_size: Rows per step and device.
     """
 
     def __init__(self, rows: int = 4000, seed: int = 0, splits: Splits | None = None, batch_size: int = 64) -> None:
         ids = [f"ticket-{row + 1}" for row in range(rows)]
         super().__init__(ids, *generate_tickets(rows, seed), splits, batch_size)
+
+
+def _used_columns(table: Table, ids: str | None, texts: Any, labels: Any, names: list[str] | None) -> list[str]:
+    """The columns that the splits hold as `id`, `text` and `labels`, and so need not keep."""
+    labels = labels or next(iter(table.label_candidates(names or ())), None)
+    specs = (None if ids else "id", texts or table.first(TEXTS), labels)
+    return [name for spec in specs if spec and table.has(spec) for name in table.select(spec)]
 
 
 def _usable_rows(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -119,6 +120,11 @@ class TextClassifier(Model):
     def export(self, folder: Path) -> None:
         self.network.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
+
+    def export_names(self) -> list[str]:
+        with TemporaryDirectory() as folder:
+            self.tokenizer.save_pretrained(folder)
+            return [*super().export_names(), *(file.name for file in Path(folder).iterdir() if file.is_file())]
 
     @torch.no_grad()
     def _start_at_base_rates(self, target: Tensor) -> None:
