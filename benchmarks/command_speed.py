@@ -21,7 +21,7 @@ from benchmarks.printing import print_table, rounded
 from benchmarks.timing import cpu_seconds
 from conformal_torch import cli
 
-_REPEAT = 5
+_REPEAT = 7
 _LISTED = 100
 
 
@@ -68,7 +68,9 @@ def measure(rows: int) -> None:
         predictor.predict(logits).size()
 
     def line(title: str, words: str, wrapped: str, work: Callable[[], None]) -> list[str]:
-        whole, part = cpu_seconds(lambda: command(words), _REPEAT), cpu_seconds(work, _REPEAT)
+        # In turns, so that a busy spell of the machine slows both.
+        runs = [(cpu_seconds(lambda: command(words), 1), cpu_seconds(work, 1)) for _ in range(_REPEAT)]
+        whole, part = np.min(runs, axis=0)
         return [title, rounded(1e6 * whole / rows), wrapped, rounded(1e6 * part / rows), f"{whole / part:.1f}"]
 
     predict = f"predict --data new.parquet --output sets.parquet --limit {_LISTED}"

@@ -94,6 +94,7 @@ class _ParquetTable(RawTable):
     def __init__(self, name: str, parts: list[_Part]) -> None:
         super().__init__(name, "row")
         self._parts = parts
+        self._most_rows: dict[str, int] = {}  # In a batch of each part.
         with _reporting_damage(parts[0].name):
             file, self._names, index = parts[0].open()
             with file:
@@ -117,7 +118,9 @@ class _ParquetTable(RawTable):
         file, names, index = part.open()
         order = self._order(part, names)
         with file:
-            start, most_rows = 0, max(4 * BATCH_CHARACTERS // _row_bytes(file), 1)
+            if part.name not in self._most_rows:
+                self._most_rows[part.name] = max(4 * BATCH_CHARACTERS // _row_bytes(file), 1)
+            start, most_rows = 0, self._most_rows[part.name]
             for batch in file.iter_batches(min(rows, most_rows), use_threads=False):
                 _check_rows(batch, first + start, self.name)
                 columns, end = batch.columns, start + batch.num_rows
@@ -168,7 +171,10 @@ def read_parquet_folder(name: str) -> RawTable:
 
 def _check_rows(batch: pa.RecordBatch, first: int, name: str) -> None:
     """Halves a large batch until the parts are within the limit, or one row is not."""
-    if batch.nbytes <= MAX_ROW_CHARACTERS or any(map(pa.types.is_dictionary, batch.schema.types)):
+    # The buffers' size is an upper bound, and far quicker to get.
+    if batch.get_total_buffer_size() <= MAX_ROW_CHARACTERS or batch.nbytes <= MAX_ROW_CHARACTERS:
+        return
+    if any(map(pa.types.is_dictionary, batch.schema.types)):
         return  # Every slice of a dictionary column counts the whole dictionary.
     if batch.num_rows == 1:
         raise row_too_long(f"{name}, row {first}")
