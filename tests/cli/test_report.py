@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import json
 import math
 import re
 from html.parser import HTMLParser
@@ -11,6 +12,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+import conformal_torch as ct
 from conformal_torch.io.tables import open_table
 from tests.cli import support
 
@@ -94,7 +96,7 @@ def test_label_sets(run, logits, report):
     assert "95% interval {:.1%} to {:.1%}".format(*found["interval"]) in page.text
     for each in found["by_group"] + found["by_label"]:
         assert re.search(f"{each['name']} {each['rows']} (▼ )?{each['coverage']:.1%}", page.text)
-    assert len(page.pictures) == 4
+    assert len(page.pictures) == 5
 
     answers = {row["id"]: row for row in run("predict --data test.csv").rows}
     for heading, covered in ("Example rows", True), ("Misses", False):
@@ -117,13 +119,13 @@ def test_other_rules_and_no_penalties(run, logits, report, flags, words, picture
     run(f"calibrate --data calibration.csv {flags}")
     found, page = report()
     assert f"{'Recall' if 'recall' in flags else 'Coverage'} {found['coverage']:.1%}" in page.text
-    assert words in page.text and len(page.pictures) == pictures
+    assert words in page.text and len(page.pictures) == pictures + 1
 
 
 @pytest.mark.parametrize(
     ("flags", "targets", "words", "pictures"),
     [
-        ("--score local-ellipsoid --neighbors 40", 2, "The median area", 3),
+        ("--score local-ellipsoid --neighbors 40 --store-rows", 2, "The median area", 3),
         ("--score box", 2, "has the same area", 2),
         ("", 1, "Every row's range has the same width", 1),
     ],
@@ -133,7 +135,7 @@ def test_regression(run, report, flags, targets, words, pictures):
     truth = save_regression(200, 1, "test.csv", targets=targets)
     run(f"calibrate --data calibration.csv {flags}")
     _, page = report()
-    assert words in page.text and len(page.pictures) == pictures
+    assert words in page.text and len(page.pictures) == pictures + 1
     answers = {row["id"]: row for row in run("predict --data test.csv").rows}
     assert page.cards("Misses")
     for name, lines in page.cards("Misses").items():
@@ -161,7 +163,7 @@ def test_verdicts(run, report):
 def test_rows_without_labels_are_no_evidence(run, logits, report):
     run("calibrate --data calibration.csv --rule recall")
     support.write_csv(Path("test.csv"), [{**row, "labels": ""} for row in support.logit_rows(*logits.test)])
-    found, page = report()
+    found, page = report("--empty-labels none")
     assert found["coverage"] == 1 and "read it with care" in page.text and "No row has a label" in page.text
 
 
@@ -206,11 +208,43 @@ def test_users_text_stays_text(run, report, flags):
     ]
     data = support.write_jsonl(Path("<u>rows.jsonl"), rows)
     run(f"calibrate --model <u>model --data {data} {flags.format(data)}")
-    _, page = report("--model <u>model --group-column site --alpha 0.3", data)
+    _, page = report("--model <u>model --group-column site --alpha 0.3 --show-text", data)
     for kind in "id", "text", "site", "a":
         assert f"{MARKUP} {kind}" in page.text
     assert "<u>rows.jsonl · model <u>model" in page.text
     assert "recall" in flags or any("</title>" in picture for picture in page.pictures)
+
+
+def test_a_report_holds_texts_only_on_request(texts, report):
+    long = [text for line in Path("test.jsonl").read_text().splitlines() if len(text := json.loads(line)["text"]) > 15]
+    for flag in "", "--show-text":
+        page = report(f"--model model {flag}", "test.jsonl")[1]
+        assert any(text in page.source for text in long) == bool(flag)
+
+
+def test_a_report_replaces_only_a_report(run, logits, report):
+    run("calibrate --data calibration.csv --rule recall")
+    Path("report.html").write_text("<html>mine</html>")
+    assert "is not a report" in run("evaluate --data test.csv --report report.html", status=1).err
+    assert Path("report.html").read_text() == "<html>mine</html>"
+
+
+@pytest.mark.parametrize("rule", ["sets", "recall"])
+def test_a_label_that_the_model_lacks_is_a_miss_and_is_listed(run, logits, report, rule):
+    run(f"calibrate --data calibration.csv --rule {rule}")
+    (outputs, truth), rows = logits.test, support.logit_rows(*logits.test)
+    changed = [row | {"labels": f"{row['labels']};<flood>".strip(";")} for row in rows[::3]]
+    rows[::3], other = changed, np.arange(300) % 3 == 0
+    support.write_csv(Path("test.csv"), rows)
+    found, page = report("--shard-rows 64")
+    region = ct.load("conformal.safetensors").predict(outputs)
+    if rule == "sets":
+        expected = region.contains(truth).numpy() & ~other
+    else:
+        true = truth.sum(axis=1) + other
+        expected = np.where(true, (region.possible.numpy() & truth).sum(axis=1) / true.clip(1), 1)
+    assert found["coverage"] == pytest.approx(expected.mean()) == found["levels"][3]["coverage"]
+    assert found["other_labels"] == {"<flood>": 100} and "<flood> (100)" in page.text
 
 
 def test_targets_names_stay_text(run, report):
@@ -229,11 +263,11 @@ def test_the_same_page_however_the_table_is_sharded(run, logits, report):
 
 def test_a_failed_run_keeps_the_old_report(run, logits):
     run("calibrate --data calibration.csv")
-    Path("report.html").write_text("old")
+    Path("report.html").write_text(old := "Made by conformal-torch</html>")
     with open("test.csv", "a") as file:
         file.write("last,north,cat,x,0,0,0,0\n")
-    run("evaluate --data test.csv --report report.html", status=1)
-    assert Path("report.html").read_text() == "old"
+    assert "'x'" in run("evaluate --data test.csv --report report.html", status=1).err
+    assert Path("report.html").read_text() == old
 
 
 def test_every_row_of_an_asrs_export(run, report, real_data):
