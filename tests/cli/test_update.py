@@ -139,3 +139,13 @@ def test_check_fails_only_when_the_promise_is_broken_and_the_alarm_names_what_mo
     assert "Moved most: cool (spread of errors" in run("evaluate --data worse.csv --check", status=3).out
     found = [run(f"evaluate --data worse.csv --json --shard-rows {rows}").json for rows in (16, 1000)]
     assert found[0]["broken"] and found[0]["drift"]["alarm_row"] == found[1]["drift"]["alarm_row"] < 200
+
+
+def test_predict_runs_the_alarm_without_labels(run, calibrated):
+    table("same.csv", 400, 1, scale=3)
+    assert "No drift alarm in 400 rows" in run("predict --data same.csv").err
+    table("moved.csv", 400, 2, shift=2)
+    for flags in "", "--shards kept":
+        result = run(f"predict --data moved.csv --shard-rows 64 {flags}")
+        assert result.err.count("Drift alarm") == 1 and "Moved most: cool (mean output" in result.err
+        assert len(result.rows) == 400
