@@ -16,6 +16,12 @@ assert all(abs(found["coverage"] - 0.9) < 0.025 for found in results.values()), 
 assert results["local ellipsoid"]["mean area"] < 0.85 * results["box"]["mean area"], results
 assert results["learned ellipsoid"]["mean area"] < 0.85 * results["box"]["mean area"], results
 """,
+    "drift_and_recovery": """
+assert results["split"]["coverage"] < 0.6 and 60 <= alarm_day <= 63, (results, alarm_day)
+plain, running = results["online"], results["online, running covariance"]
+assert abs(plain["coverage"] - 0.9) < 0.01 and abs(running["coverage"] - 0.9) < 0.01, results
+assert running["late area"] < plain["late area"] / 2, results
+""",
     "lightning_callback": """
 assert abs(tested["conformal/coverage"] - 0.9) < 0.04, tested
 assert history.sizes[-1] < history.sizes[0], history.sizes

@@ -87,20 +87,21 @@ class Timeline:
     def bad_period(self, alpha: float, dependence: float) -> Period | None:
         """Finds the stretch that is covered most clearly less than the other rows, if it is also below the level."""
         totals = np.vstack([np.zeros(3), self.blocks[:, _ROWS : _COVERED + 1].cumsum(axis=0)])
-        whole, best, found, length = totals[-1], _CLEAR_PERIOD, None, 1
+        best, found, length = _CLEAR_PERIOD, None, 1
         while length < len(self.blocks):
-            inside = totals[length:] - totals[:-length]
-            rows, share, rest = inside[:, 0], inside[:, 2] / inside[:, 1], whole - inside
-            ratio = _log_likelihood(rows, share) + _log_likelihood(rest[:, 0], rest[:, 2] / rest[:, 1])
-            ratio -= _log_likelihood(whole[0], whole[2] / whole[1])
-            # Short stretches are many, so each needs more evidence.
-            evidence = np.sqrt(2 * ratio.clip(min=0) / dependence) - np.sqrt(2 * np.log(whole[0] / rows))
-            is_bad = share < min(whole[2] / whole[1], 1 - alpha * (1 + _LEAST_SHORTFALL))
-            evidence[~is_bad | (np.minimum(rows, rest[:, 0]) < _FEWEST_INDEPENDENT_ROWS * dependence)] = 0
+            evidence = _evidence(totals[length:] - totals[:-length], totals[-1], alpha, dependence)
             if evidence[start := int(evidence.argmax())] > best:
-                best, found = evidence[start], self._period(start, start + length)
+                best, found = evidence[start], (start, start + length)
             length = math.ceil(length * 1.1)
-        return found
+        if found is None:
+            return None
+        start, stop = found
+        for _ in range(2):  # Only some lengths were tried, so each end may be a little off.
+            start = int(_evidence(totals[stop] - totals[:stop], totals[-1], alpha, dependence).argmax())
+            stop = (
+                start + 1 + int(_evidence(totals[start + 1 :] - totals[start], totals[-1], alpha, dependence).argmax())
+            )
+        return self._period(start, stop)
 
     def periods(self, count: int) -> list[Period]:
         """Cuts the rows into at most `count` periods of about equal size."""
@@ -117,7 +118,7 @@ class Timeline:
         blocks = self.blocks[start:stop]
         first, last, sums = float(blocks[0, _FIRST]), float(blocks[-1, _LAST]), blocks.sum(axis=0).tolist()
         name = " to ".join(dict.fromkeys(self._written(place) for place in (first, last)))
-        prefix = {"row": "rows ", "time": "time "}.get(self.unit, "")
+        prefix = "rows " if self.unit == "row" else "the period "
         return Period(first, last, prefix + name, round(sums[_ROWS]), sums[_COVERED] / sums[_WEIGHT])
 
     def _written(self, place: float) -> str:
@@ -137,6 +138,17 @@ class Timeline:
         self.blocks = np.add.reduceat(lines, starts)
         self.blocks[:, _FIRST] = lines[starts, _FIRST]
         self.blocks[:, _LAST] = np.maximum.reduceat(lines[:, _LAST], starts)
+
+
+def _evidence(inside: np.ndarray, whole: np.ndarray, alpha: float, dependence: float) -> np.ndarray:
+    """Says how clearly each stretch is worse than the rest. Each is given by its rows, weight and covered weight."""
+    rows, share, rest = inside[:, 0], inside[:, 2] / inside[:, 1], whole - inside
+    ratio = _log_likelihood(rows, share) + _log_likelihood(rest[:, 0], rest[:, 2] / rest[:, 1].clip(min=1e-12))
+    ratio -= _log_likelihood(whole[0], whole[2] / whole[1])
+    # Short stretches are many, so each needs more evidence.
+    evidence = np.sqrt(2 * ratio.clip(min=0) / dependence) - np.sqrt(2 * np.log(whole[0] / rows))
+    is_bad = share < min(whole[2] / whole[1], 1 - alpha * (1 + _LEAST_SHORTFALL))
+    return np.where(is_bad & (np.minimum(rows, rest[:, 0]) >= _FEWEST_INDEPENDENT_ROWS * dependence), evidence, 0)
 
 
 def _log_likelihood(rows: Any, share: Any) -> Any:

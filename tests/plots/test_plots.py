@@ -50,6 +50,21 @@ def test_the_band_is_scipys(rows, n):
     assert range_of_chance(rows, n, 0.1)[1:] == pytest.approx(expected, abs=3e-4 if rows > 4000 else 0)
 
 
+def test_coverage_over_time_is_the_mean_of_each_window():
+    covered = np.random.default_rng(0).random(200) < 0.8
+    line = plots.coverage_over_time(covered, window=30, ax=Figure().add_subplot()).lines[-1]
+    np.testing.assert_allclose(line.get_ydata(), np.convolve(covered, np.ones(30) / 30, "valid"))
+    blocks = plots.coverage_over_time(covered.reshape(-1, 5).mean(axis=1), counts=[5] * 40, window=30, ax=line.axes)
+    np.testing.assert_allclose(blocks.lines[-1].get_ydata(), line.get_ydata()[::5])
+
+
+def test_limits_cut_an_ellipse_off_and_do_not_squeeze_it():
+    score = ct.EllipsoidScore().fit(preds=np.zeros((3, 2)), target=[[1, 1], [-1, 0], [0, -1]])
+    region = score.region(np.zeros((1, 2)), 2.0)
+    whole, cut = (plots.regions(each, ax=Figure().add_subplot()).patches[0] for each in (region, region.clip(-0.5)))
+    np.testing.assert_allclose(cut.get_xy(), whole.get_xy().clip(min=-0.5))
+
+
 def test_coverage_by_level_counts_p_values_above_alpha(ax):
     plots.coverage_by_level([0.1, 0.3, 1.0], counts=[1, 2, 1], n_calibration=9, alpha=0.1, ax=ax)
     measured = dict(ax.lines[1].get_xydata())
