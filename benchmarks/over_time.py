@@ -47,8 +47,9 @@ class Stream:
         return replace(self, preds=self.preds[order], target=self.target[order])
 
     def fitted(self, score):
-        target = self.target[: self.n_fit] if score.learns_from_preds else self.train
-        return score.fit(preds=self.preds[: self.n_fit], target=target, train_target=self.train)
+        if not score.learns_from_preds:
+            return score.fit(target=self.train)
+        return score.fit(preds=self.preds[: self.n_fit], target=self.target[: self.n_fit], train_target=self.train)
 
     @property
     def calibration(self):
