@@ -1,11 +1,15 @@
 """What the plots share: their axes, their colours, and the way in for users' numbers and text."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
 
 from conformal_torch.core.inputs import Array, as_tensor
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"

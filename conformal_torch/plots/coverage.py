@@ -1,11 +1,13 @@
 """Measured coverage, beside the range that chance allows."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from fractions import Fraction
 from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.axes import Axes
 
 from conformal_torch.core.chance import range_of_chance
 from conformal_torch.core.groups import group_name, group_names
@@ -13,6 +15,9 @@ from conformal_torch.core.inputs import Array
 from conformal_torch.core.level import exact_alpha
 from conformal_torch.core.settings import whole_number
 from conformal_torch.plots import canvas
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _LEVEL_STEPS = 200
 _BAND = "95% sampling band"

@@ -1,11 +1,12 @@
 """Label sets, and the penalties on pairs of labels."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from matplotlib.axes import Axes
 from torch import Tensor
 
 from conformal_torch.core.inputs import Array, as_tensor
@@ -16,6 +17,9 @@ from conformal_torch.labelsets.members import Members
 from conformal_torch.labelsets.penalty import Penalty
 from conformal_torch.labelsets.sets import LabelSets
 from conformal_torch.plots import canvas
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _MOST_COLUMNS = 40
 

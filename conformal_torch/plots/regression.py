@@ -1,15 +1,19 @@
 """Ellipses and boxes over the true values."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
 
 from conformal_torch.core.inputs import Array, as_tensor
 from conformal_torch.core.region import Region
 from conformal_torch.core.settings import whole_number
 from conformal_torch.plots import canvas
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _TRUE, _MISSED = "True value", "Missed"
 _ANGLES = np.linspace(0, 2 * np.pi, 80, endpoint=False)

@@ -1,13 +1,17 @@
 """How large the regions are."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
 from conformal_torch.core.inputs import Array
 from conformal_torch.plots import canvas
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _BINS = 31  # Odd, so that regions of one size get a bar centred on it.
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
@@ -52,6 +56,8 @@ def size_distribution(
 
 
 def _histogram(ax: Axes, decades: np.ndarray, weights: np.ndarray, known: np.ndarray) -> None:
+    from matplotlib.ticker import MaxNLocator  # Importing the package must not load matplotlib.
+
     least, most = decades.min(), decades.max()
     edges = _edges(decades)
     heights = [np.histogram(decades[rows], edges, weights=weights[rows])[0] for rows in (known, ~known)]
