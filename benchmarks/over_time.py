@@ -137,7 +137,7 @@ def alarm(shuffles=300):
         print(f"{title:12} alarm at row {monitor.alarm_row}; {false} false alarms in {shuffles} shuffles")
 
 
-def speed(rows=500):
+def speed(rows=1000):
     print("CPU time of one row: plain predict, online predict and update, ratio")
     for name, kind, score in cases():
         stream = Stream.read(name)
@@ -146,13 +146,15 @@ def speed(rows=500):
             rule(score).calibrate(*stream.calibration) for rule in (ct.ConformalPredictor, ct.OnlinePredictor)
         )
         single = list(zip(*(each[:rows].split(1) for each in stream.later), strict=True))
-        began = time.process_time()
-        for preds, _ in single:
-            split.predict(preds)
-        plain = time.process_time() - began
-        for preds, target in single:
-            online.update(online.predict(preds), target)
-        both = time.process_time() - began - plain
+        plain = both = 0.0
+        for first in range(0, rows, 50):  # In turns, so that both meet the same load on the machine.
+            began = time.process_time()
+            for preds, _ in single[first : first + 50]:
+                split.predict(preds)
+            middle = time.process_time()
+            for preds, target in single[first : first + 50]:
+                online.update(online.predict(preds), target)
+            plain, both = plain + middle - began, both + time.process_time() - middle
         print(f"{name:16}{kind:12}{1e6 * plain / rows:5.0f} µs {1e6 * both / rows:5.0f} µs {both / plain:5.1f}")
 
 

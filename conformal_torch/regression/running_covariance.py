@@ -1,6 +1,5 @@
 """A covariance and a centre that follow the recent errors."""
 
-import copy
 from typing import Self
 
 import numpy as np
@@ -54,11 +53,11 @@ class RunningCovariance(Covariance, kind="running_covariance"):
         self._set(np.vstack([covariance.numpy(), rows.residuals.cpu().numpy().mean(axis=0)]))
 
     def shapes(self, preds: Tensor, features: Tensor | None) -> Shapes:
-        return Shapes(self._factor[None], self._moments[-1:].expand(len(preds), -1))
+        return Shapes(self._factor[None], self._moments[-1:].expand(preds.shape[0], -1))
 
     def followed(self, residuals: Tensor) -> Self:
         moments, weight, floor = self._moments.cpu().numpy().copy(), self._weight(), self._floor.cpu().numpy()
-        covariance, mean, variances = moments[:-1], moments[-1], np.einsum("ii->i", moments[:-1])
+        covariance, mean, variances = moments[:-1], moments[-1], _diagonal(moments[:-1])
         # Row by row, so that the result does not depend on how the labels were batched.
         for residual in residuals.cpu().numpy():
             reach = _WILDEST * np.sqrt(variances)
@@ -67,7 +66,7 @@ class RunningCovariance(Covariance, kind="running_covariance"):
             covariance += weight * (surprise[:, None] * surprise)
             covariance *= 1 - weight
             np.maximum(variances, floor, out=variances)
-        return copy.copy(self)._set(moments)
+        return self._with(moments)
 
     def running_state(self) -> Tensor:
         moments = self._moments.cpu()
@@ -77,7 +76,7 @@ class RunningCovariance(Covariance, kind="running_covariance"):
         moments = np.zeros(self._moments.shape)
         moments[np.tri(*moments.shape, dtype=bool)] = state.numpy()
         moments[:-1] += np.tril(moments[:-1], -1).T
-        return copy.copy(self)._set(moments)
+        return self._with(moments)
 
     def state(self) -> State:
         fitted = {"moments": self._moments, "floor": self._floor} if self.is_fitted else {}
@@ -93,12 +92,22 @@ class RunningCovariance(Covariance, kind="running_covariance"):
 
     def _weight(self) -> float:
         """The share that the latest row has in the mean and the covariance."""
-        return 1 - 0.5 ** (1 / (self.half_life or max(_SHORTEST_DEFAULT, _ROWS_PER_TARGET * len(self._floor))))
+        return 1 - 0.5 ** (1 / (self.half_life or max(_SHORTEST_DEFAULT, _ROWS_PER_TARGET * self._floor.shape[0])))
+
+    def _with(self, moments: np.ndarray) -> Self:
+        moved = object.__new__(type(self))  # This runs for every label, and `copy.copy` takes as long as the rest.
+        vars(moved).update(vars(self))
+        return moved._set(moments)
 
     def _set(self, moments: np.ndarray) -> Self:
         # The weights amount to 2 / weight rows. Correlations shrink by targets / rows, the order of their noise.
-        shrinkage = min(max(len(self._floor) * self._weight() / 2, RIDGE), 1.0)
+        shrinkage = min(max(moments.shape[1] * self._weight() / 2, RIDGE), 1.0)
         shrunk = moments[:-1] * (1 - shrinkage)
-        np.fill_diagonal(shrunk, moments.diagonal())
+        _diagonal(shrunk)[:] = moments.diagonal()
         self._moments, self._factor = torch.from_numpy(moments), torch.from_numpy(np.linalg.cholesky(shrunk))
         return self
+
+
+def _diagonal(matrix: np.ndarray) -> np.ndarray:
+    """Gives a view of the diagonal that may be written."""
+    return matrix.reshape(-1)[:: len(matrix) + 1]

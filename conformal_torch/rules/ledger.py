@@ -21,13 +21,12 @@ class Ledger(Storable, kind="ledger"):
         """Marks the first occurrence of each key that was not counted. Raises where that can no longer be told."""
         known = self._latest[: self.count]
         if len(keys) == 1:
-            new = ~(known == keys[0]).any(keepdims=True)
+            new = np.array([not np.count_nonzero(known == keys[0])])
         else:
             new = np.zeros(len(keys), bool)
             new[np.unique(keys, return_index=True)[1]] = True
             new &= ~np.isin(keys, known)
-        older = self._older[: -(-self.count // _OLDER_STRIDE)]
-        if self.count > self.memory and np.isin(older, keys[new]).any():
+        if self.count > self.memory and self._holds_older(keys[new]):
             raise ValueError(
                 f"some of these labels were counted more than {self.memory:,} labels ago, which is too long ago to "
                 "tell which: leave out the rows that were sent before"
@@ -36,11 +35,17 @@ class Ledger(Storable, kind="ledger"):
 
     def add(self, keys: np.ndarray) -> None:
         """Records `keys` in place of the oldest ones."""
-        numbers = self.count + np.arange(len(keys))
-        self._latest[numbers[-self.memory :] % self.memory] = keys[-self.memory :]
-        kept = numbers % _OLDER_STRIDE == 0
-        self._older[numbers[kept] // _OLDER_STRIDE % _OLDER_KEYS] = keys[kept]
+        if len(keys) == 1:
+            self._latest[self.count % self.memory] = keys[0]
+        else:
+            self._latest[(self.count + np.arange(len(keys)))[-self.memory :] % self.memory] = keys[-self.memory :]
+        for place in range(-self.count % _OLDER_STRIDE, len(keys), _OLDER_STRIDE):
+            self._older[(self.count + place) // _OLDER_STRIDE % _OLDER_KEYS] = keys[place]
         self.count += len(keys)
+
+    def _holds_older(self, keys: np.ndarray) -> bool:
+        older = self._older[: -(-self.count // _OLDER_STRIDE)]
+        return bool(np.count_nonzero(older == keys[0] if len(keys) == 1 else np.isin(older, keys)))
 
     def state(self) -> State:
         # The count is a tensor, whose size in a file does not depend on its digits.

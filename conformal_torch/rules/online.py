@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import partial
-from typing import NamedTuple, Self, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -141,15 +141,20 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
 
         `non_empty` only adds coverage: a miss is judged against the threshold before it was raised.
         """
-        region = super().predict(preds, alpha=alpha, features=features, groups=groups, non_empty=non_empty)
-        self._tracking()
-        tickets = np.empty(len(region), TICKET)
-        tickets["run"], tickets["key"], tickets["seen"] = self._run, new_keys(len(region)), self._ledger.count
-        for group, index in self._rows_by_group(groups, len(region)).items():
-            tracker, rows = self._tracker(group), index.numpy()
-            tickets["seen_in_group"][rows], tickets["threshold"][rows] = tracker.labelled, tracker.threshold
-        region._issued = Issued.of(tickets, self._current, preds, features, groups)
-        return region
+        self._refuse_other_level(alpha)
+        trackers, score, rows = self._tracking(), self._current, count_rows(preds)
+        members, tickets = self._members(groups, rows), np.empty(rows, TICKET)
+        followed = {group: trackers.get(group) or trackers[None] for group in members}
+        for group, index in members.items():
+            tickets[index] = (self._run, 0, self._ledger.count, followed[group].labelled, followed[group].threshold)
+        tickets["key"] = new_keys(rows)
+        thresholds = torch.from_numpy(tickets["threshold"].copy())
+        if non_empty:
+            thresholds = thresholds.maximum(score.lowest(preds, features=features).cpu())
+        region = score.region(preds, thresholds, features=features)
+        region.promise, region._p_values = self.promise, partial(_among_latest, followed, members, rows)
+        region._issued = Issued.of(tickets, score, preds, features, groups)
+        return cast(_RegionT, region)
 
     def update(self, region: Region, target: Array, *, ids: Array | None = None) -> Progress:
         """Counts the labels of the rows that `region` answered, and moves the thresholds. After an error, nothing has.
@@ -255,74 +260,80 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
         trackers = self._tracking()
         return trackers.get(group) or trackers[None]
 
+    def _members(self, groups: Array | None, rows: int) -> dict[Group, Any]:
+        """Gives a NumPy index of each group's rows."""
+        if groups is None and not self.has_groups:
+            return {None: slice(None)}
+        return {group: index.numpy() for group, index in self._rows_by_group(groups, rows).items()}
+
     def _count(self, issued: Issued, scores: Tensor, target: Array, ids: Array | None) -> Progress:
-        tickets, values = issued.tickets, scores.cpu().numpy()
-        members = self._rows_by_group(issued.groups, len(values))
+        tickets, values, score = issued.tickets, scores.cpu().numpy(), self._current
         self._refuse_foreign(tickets)
         keys = tickets["key"] if ids is None else row_keys(ids, len(values)).numpy()
-        known = ~np.isnan(values)  # Only a score with drop_missing gives NaN. That row's label may still come.
-        counts = known.copy()
-        counts[known] = self._ledger.is_new(keys[known])
-        if (self._ledger.count - tickets["seen"][counts] > self.memory).any():
+        # Only a score with drop_missing gives NaN. That row's label may still come.
+        known = np.flatnonzero(~np.isnan(values)) if score.drop_missing else np.arange(len(values))
+        new = known[self._ledger.is_new(keys[known])]
+        if not len(new):
+            return Progress(0, 0, len(known))
+        if len(new) < len(values):
+            issued, values, keys = issued[torch.from_numpy(new)], values[new], keys[new]
+            tickets, target = issued.tickets, as_tensor(target, "target")[new] if score.follows_errors else None
+        if self._ledger.count - min(tickets["seen"].tolist()) > self.memory:
             raise ValueError(
                 f"more than {self.memory:,} labels have arrived since these rows were predicted, so theirs may have "
                 "been counted already: leave them out, or calibrate a predictor with a larger memory="
             )
-        missed, score, moved = counts & (values > tickets["threshold"]), self._current, {}
-        if score.follows_errors and counts.any():
-            part, known_target = issued[torch.from_numpy(counts)], as_tensor(target, "target")[torch.from_numpy(counts)]
-            if len(known_target) <= _LARGEST_PROMPT_BATCH:
-                score = score.followed(part.preds, known_target)
-            else:  # So many rows move the score far, and the threshold must suit the score that they leave.
-                in_turn, score = _scores_in_turn(score, part.preds, known_target, part.features)
-                values[counts] = in_turn.numpy()
-        for group, index in members.items():
-            if len(rows := index.numpy()[counts[index.numpy()]]):
-                tracker = self._tracker(group)
-                delays = tracker.labelled + np.arange(len(rows)) - tickets["seen_in_group"][rows]
-                moved[group] = tracker.after(values[rows], int(missed[rows].sum()), delays)
-        trackers = self._trackers | moved
+        missed, trackers = values > tickets["threshold"], dict(self._trackers)
+        if score.follows_errors and len(new) <= _LARGEST_PROMPT_BATCH:
+            score = score.followed(issued.preds, target)
+        elif score.follows_errors:  # So many rows move the score far, and the threshold must suit where they leave it.
+            in_turn, score = _scores_in_turn(score, issued.preds, target, issued.features)
+            values = in_turn.numpy()
+        for group, rows in self._members(issued.groups, len(new)).items():
+            tracker, seen = trackers.get(group) or trackers[None], tickets["seen_in_group"][rows]
+            delays = np.arange(tracker.labelled, tracker.labelled + len(seen)) - seen
+            trackers[group] = tracker.after(values[rows], int(np.count_nonzero(missed[rows])), delays)
         _refuse_too_many(len(trackers) - 1)
         self._trackers, self._moved = trackers, None if score is self.score else score
-        self._ledger.add(keys[counts])
-        return Progress(int(counts.sum()), int(missed.sum()), int(known.sum() - counts.sum()))
+        self._ledger.add(keys)
+        return Progress(len(new), int(np.count_nonzero(missed)), len(known) - len(new))
 
     def _refuse_foreign(self, tickets: np.ndarray) -> None:
         self._tracking()
-        if (tickets["run"] != self._run).any():
+        if set(tickets["run"].tolist()) - {self._run}:
             raise ValueError("these rows were answered by another calibration, so their labels cannot move this one")
 
     def _threshold_of(self, arranged: Tensor, alpha: Fraction) -> Tensor:
         return arranged[min(conformal_rank(len(arranged), alpha), len(arranged)) - 1]
 
-    def _group_thresholds(
-        self, calibration: dict[Group, Tensor], groups: list[Group], alpha: float | None
-    ) -> list[Tensor]:
+    def _refuse_other_level(self, alpha: float | None) -> None:
         if alpha is not None and (level := float(exact_alpha(alpha))) != self.alpha:
             raise ValueError(
                 f"this online calibration follows alpha={self.alpha}, and promises nothing at {level}: "
                 "calibrate one for each level"
             )
-        return [torch.tensor(self._tracker(group).threshold, dtype=torch.float64, device="cpu") for group in groups]
 
-    def _region(self, preds: Array, thresholds: Tensor, features: Array | None) -> Region:
-        return self._current.region(preds, thresholds, features=features)
+    def _group_thresholds(
+        self, calibration: dict[Group, Tensor], groups: list[Group], alpha: float | None
+    ) -> list[Tensor]:
+        self._refuse_other_level(alpha)
+        return [torch.tensor(self._tracker(group).threshold, dtype=torch.float64, device="cpu") for group in groups]
 
     def lowest_thresholds(self, preds: Array, features: Array | None = None) -> Tensor:
         return self._current.lowest(preds, features=features)
 
     def _ranking(self, groups: Array | None, rows: int) -> PValues:
-        """Ranks among the latest scores. That orders a set's members, but it does not decide what is covered."""
-        members = self._rows_by_group(groups, rows)
-        return partial(_among_latest, {group: self._tracker(group).window for group in members}, members)
+        members = self._members(groups, rows)
+        return partial(_among_latest, {group: self._tracker(group) for group in members}, members, rows)
 
 
 def _among_latest(
-    windows: dict[Group, np.ndarray], members: dict[Group, Tensor], scores: Tensor, rows: Tensor
+    trackers: dict[Group, Tracker], members: dict[Group, Any], batch: int, scores: Tensor, rows: Tensor
 ) -> Tensor:
-    return rank_among({group: torch.from_numpy(np.sort(each)) for group, each in windows.items()}, members)(
-        scores, rows
-    )
+    """Ranks among the latest scores. That orders a set's members, but it does not decide what is covered."""
+    latest = {group: torch.from_numpy(np.sort(each.window)) for group, each in trackers.items()}
+    every = torch.arange(batch, device="cpu")
+    return rank_among(latest, {group: every[index] for group, index in members.items()})(scores, rows)
 
 
 def _scores_in_turn(score: Score, preds: Array, target: Array, features: Array | None) -> tuple[Tensor, Score]:

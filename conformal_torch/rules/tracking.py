@@ -1,7 +1,7 @@
 """One group's threshold, which follows the recent scores and pays back the misses that it owes."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -25,7 +25,7 @@ _LONGEST_WINDOW = 50_000
 _LARGEST_SCORE, _LARGEST_THRESHOLD, _LARGEST_EXPONENT = 1e150, 1e300, 700
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Tracker(Storable, kind="tracker"):
     """A threshold with what it has seen. Its size is fixed, and `after` gives a new one."""
 
@@ -71,32 +71,31 @@ class Tracker(Storable, kind="tracker"):
                 np.linspace(min(len(arrived) // 2, len(arrived) - size), len(arrived) - 1, size).round().astype(int)
             ]
         added = (missed - self.alpha * len(scores)) * -math.expm1(-fading) / fading
-        seen = replace(
-            self,
-            window=np.concatenate([self.window[len(arrived) :], arrived]),
-            delays=np.concatenate([self.delays, delays])[-len(self.delays) :],
-            labelled=self.labelled + len(scores),
-            missed=self.missed + missed,
-            recent_excess=self.recent_excess * math.exp(-fading) + added,
-            forgiven=self.forgiven * math.exp(-fading * _RECENT / _FORGIVEN_FOR),
-        )
+        seen = type(self)(**vars(self))
+        seen.window = np.concatenate([self.window[len(arrived) :], arrived])
+        seen.delays = np.concatenate([self.delays, delays])[-len(self.delays) :]
+        seen.labelled, seen.missed = self.labelled + len(scores), self.missed + missed
+        seen.recent_excess = self.recent_excess * math.exp(-fading) + added
+        seen.forgiven = self.forgiven * math.exp(-fading * _RECENT / _FORGIVEN_FOR)
         tolerated = min(_FIRST_TOLERATED + _DRIFT_TOLERATED * self.alpha * seen.labelled, _MOST_TOLERATED)
         if not self.moving and abs(seen.excess) < tolerated and abs(seen.recent_excess) < _RECENT_CHANCE:
-            return replace(seen, forgiven=seen.excess - seen.recent_excess)
-        delay = float(np.sort(seen.delays)[len(seen.delays) // 2])
+            seen.forgiven = seen.excess - seen.recent_excess
+            return seen
+        delay = sorted(seen.delays.tolist())[len(seen.delays) // 2]
         # An excess that built up under long delays stays scaled down until it is paid back.
-        slowdown = max(1.0, delay / _FULL_SPEED_DELAY, min(self.slowdown, abs(seen.excess) / _EXCESS_PER_SLOWDOWN))
-        return replace(seen, moving=True, slowdown=slowdown, threshold=seen._next_threshold(slowdown))
+        seen.slowdown = max(1.0, delay / _FULL_SPEED_DELAY, min(self.slowdown, abs(seen.excess) / _EXCESS_PER_SLOWDOWN))
+        seen.moving, seen.threshold = True, seen._next_threshold(seen.slowdown)
+        return seen
 
     def _next_threshold(self, slowdown: float) -> float:
-        level, excess, window = 1 - self.alpha, self.excess / slowdown, np.sort(self.window)
+        level, excess, window = 1 - self.alpha, self.excess / slowdown, _sorted(self.window)
         latest, quantile = self.window[-len(window) * _LATEST // _WINDOW :], _quantile(window, level)
-        low = min(_quantile(window, level / 9), _quantile(np.sort(latest), level / 9))
+        low = min(_quantile(window, level / 9), _quantile(_sorted(latest), level / 9))
         spread, owed = quantile - low, self.excess - self.forgiven + _MISSES_IN_HAND
         step = _STEP_PER_OWED_MISS * owed + _STEP_PER_RECENT_MISS * self.recent_excess
         # Where scores persist, the last few show a change before it causes misses.
-        if (persistence := _persistence(latest.clip(low, quantile))) > 0:
-            last = np.sort(latest[-_LEADING_ROWS:])
+        if spread > 0 and (persistence := _persistence(np.minimum(np.maximum(latest, low), quantile), spread)) > 0:
+            last = _sorted(latest[-_LEADING_ROWS:])
             step += persistence * (_quantile(last, _LEADING_LEVEL) - _quantile(window, _LEADING_LEVEL)) / spread
         # After a very large batch the window alone is a good guide, so its debt is spread over about ten more.
         step /= slowdown * max(1.0, math.sqrt(slowdown / _LARGE_SLOWDOWN))
@@ -125,20 +124,27 @@ def _rows(misses: float, alpha: float) -> float:
     return misses / min(alpha, 0.1)
 
 
-def _persistence(scores: np.ndarray) -> float:
+def _persistence(scores: np.ndarray, spread: float) -> float:
     """The correlation of each score with the next."""
-    if scores.min() == scores.max():
-        return 0.0
-    centred = (scores - scores.mean()) / np.ptp(scores)
-    return float(centred[1:] @ centred[:-1] / (centred @ centred))
+    centred = (scores - np.add.reduce(scores) / len(scores)) / spread
+    squares = float(centred.dot(centred))
+    return float(centred[1:].dot(centred[:-1])) / squares if squares > 1e-20 else 0.0
+
+
+def _sorted(scores: np.ndarray) -> np.ndarray:
+    ordered = scores.copy()
+    ordered.sort()  # For one label at a time, the wrappers of NumPy's functions cost more than their work.
+    return ordered
 
 
 def _usable(scores: np.ndarray) -> np.ndarray:
+    if len(scores) == 1 and abs(scores.item()) < _LARGEST_SCORE:
+        return scores
     return scores[np.isfinite(scores)].clip(-_LARGEST_SCORE, _LARGEST_SCORE)
 
 
 def _quantile(ordered: np.ndarray, level: float) -> float:
     """The value that a further score stays below with probability `level`, or the nearest end of `ordered`."""
     place = min(max(level * (len(ordered) + 1) - 1, 0), len(ordered) - 1)
-    below, above = float(ordered[math.floor(place)]), float(ordered[math.ceil(place)])
+    below, above = ordered.item(math.floor(place)), ordered.item(math.ceil(place))
     return below + place % 1 * (above - below)
