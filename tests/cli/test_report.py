@@ -207,7 +207,8 @@ def test_users_text_stays_text(run, report, flags):
         if n
     ]
     data = support.write_jsonl(Path("<u>rows.jsonl"), rows)
-    run(f"calibrate --model <u>model --data {data} {flags.format(data)}")
+    train = support.write_jsonl(Path("train.jsonl"), [{"labels": [name]} for name in names])
+    run(f"calibrate --model <u>model --data {data} {flags.format(train)}")
     _, page = report("--model <u>model --group-column site --alpha 0.3 --show-text", data)
     for kind in "id", "text", "site", "a":
         assert f"{MARKUP} {kind}" in page.text
