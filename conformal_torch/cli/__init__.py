@@ -1,5 +1,6 @@
 """The `conformal-torch` command. Nothing imports torch before the arguments are parsed, so `--help` is instant."""
 
+import gc
 import os
 import signal
 import sys
@@ -20,7 +21,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     try:
         with _cleaning_up_when_terminated(), plain_warnings():
-            status = import_module(f"{__name__}.{arguments.command}").run(arguments)
+            run = import_module(f"{__name__}.{arguments.command}").run
+            gc.freeze()  # Else each full collection searches all that torch has imported.
+            try:
+                status = run(arguments)
+            finally:
+                gc.unfreeze()
             sys.stdout.flush()
             return status or 0
     except BrokenPipeError:
