@@ -1,8 +1,5 @@
 """Puts one question to a predictor, batch after batch."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -67,17 +64,4 @@ class Request:
 
     def records(self, rows: Rows, region: Region) -> list[Record]:
         """Gives one record for each row."""
-        with _collector_paused():
-            return records(self.columns(rows, region))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    # Records are many small lists without cycles, and searching them for garbage would double the time.
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+        return records(self.columns(rows, region))

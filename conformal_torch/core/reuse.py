@@ -42,10 +42,6 @@ def sample_of(parts: Sequence[np.ndarray]) -> DigestSample:
     return {"digests": once[:_SAMPLED_DIGESTS].tolist(), "of": len(once), "by_chance": by_chance}
 
 
-def distinctive(parts: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-    return parts
-
-
 def repeats(rows: Rows, sample: DigestSample) -> int:
     """How many of `rows` are in the sample."""
     return int(np.isin(row_digests(rows), sample["digests"]).sum())
