@@ -8,6 +8,7 @@ import conformal_torch as ct
 from benchmarks.data import data_folder
 from benchmarks.label_data import Rows, Task, load_task
 from benchmarks.printing import print_header
+from conformal_torch.labelsets.score import LabelScore
 
 _ASRS_FAMILIES = (
     "ATC Issue",
@@ -45,7 +46,7 @@ def with_parents_as_labels(task: Task, belongs: Tensor) -> Task:
     return Task(labels(task.train_labels), rows(task.tune), rows(task.calibration), rows(task.test))
 
 
-def measure(score: ct.Score, task: Task) -> str:
+def measure(score: LabelScore, task: Task) -> str:
     if score.learns_from_preds:
         score.fit(preds=task.tune.logits, target=task.tune.labels, train_target=task.train_labels)
     else:

@@ -90,7 +90,7 @@ def trials(name: str, folder: Path | None) -> Iterator[tuple[str, float]]:
     yield "the learned score", mean_size(score := learned(logits, labels, train), *new)
     half = len(labels) // 2
     yield "half the fitting rows", mean_size(learned(logits[:half], labels[:half], train), *new)
-    twice = map(torch.cat, zip(task.tune, task.test, strict=True))
+    twice = torch.cat([logits, task.test.logits]), torch.cat([labels, task.test.labels])
     yield "twice the fitting rows", mean_size(learned(*twice, train), *new)
     yield "a quarter of the training labels", mean_size(learned(logits, labels, train[::4]), *new)
     log_totals = -score.lowest(new.logits) - score.label_probabilities(new.logits, 2048).best_probability.log()

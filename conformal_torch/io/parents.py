@@ -6,6 +6,7 @@ from typing import Any
 
 from conformal_torch.io.paths import check_source
 from conformal_torch.io.tables import open_table
+from conformal_torch.io.tables.cells import folded
 
 _LARGEST_JSON = 256 * 2**20
 _CHILD_COLUMNS = ("label", "child")
@@ -18,6 +19,10 @@ def read_parents(path: str) -> dict[str, Any]:
     for label, parent in _json_pairs(Path(path)) if path.lower().endswith(".json") else _table_pairs(path):
         if parents.setdefault(label, parent) != parent:
             raise ValueError(f"{path} gives {label!r} two parents, {parents[label]!r} and {parent!r}: keep one")
+    spellings: dict[str, str] = {}
+    for name in (each for each in parents.values() if isinstance(each, str)):
+        if (first := spellings.setdefault(folded(name), name)) != name:
+            raise ValueError(f"{path} has the parents {first!r} and {name!r}: spell them alike, or tell them apart")
     return parents
 
 

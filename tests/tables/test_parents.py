@@ -25,6 +25,7 @@ def test_each_format_gives_the_same_parents(name, content, tmp_path):
         ("tree.csv", "cs.CV,cs\ncs.LG,cs\n", "columns label and parent"),
         ("tree.csv", "label,parent\na,b\na,c\n", "gives 'a' two parents, 'b' and 'c'"),
         ("tree.csv", "label,parent\na,b\n,c\n", "the label is empty"),
+        ("tree.csv", "label,parent\na,cs\nb,CS\n", "the parents 'cs' and 'CS'"),
         ("tree.json", '{"a": "b", "a": "c"}', "two parents"),
         ("tree.json", '["a", "b"]', "one JSON object"),
         ("tree.json", '{"a": ', "one JSON object"),

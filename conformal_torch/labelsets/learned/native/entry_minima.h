@@ -46,7 +46,7 @@ class EntryMinima {
         FOR_LANES(lane) holds[lane] |= required[lane] == label;
       }
       FOR_LANES(lane) {
-        costs[lane] = holds[lane] & (costs[lane] <= limits.narrow[lane]) ? costs[lane] : kMostCost;
+        costs[lane] = (holds[lane] & (costs[lane] <= limits.narrow[lane])) ? costs[lane] : kMostCost;
         best_entry[lane] = costs[lane] < best[lane] ? static_cast<int32_t>(entry) : best_entry[lane];
         best[lane] = std::min(best[lane], costs[lane]);
       }
