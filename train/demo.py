@@ -1,6 +1,7 @@
 """`python -m train.demo`: trains, calibrates, predicts and evaluates on generated text, then on generated numbers.
 
-It ends with a review queue. Each step prints the command that it runs. They run in this process, so that torch is imported once.
+It ends with a review queue. Each step prints the command that it runs. They run in this process, so that torch is
+imported once.
 """
 
 import argparse

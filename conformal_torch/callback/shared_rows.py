@@ -84,7 +84,8 @@ def _items(loader: Any) -> tuple[Any, Any]:
     """Gives the data set under any `Subset`, and the items that the loader draws from it, where that can be known."""
     if not isinstance(loader, data.DataLoader) or loader.batch_size is None:
         return None, None
-    dataset, sampler = loader.dataset, loader.sampler
+    dataset: Any = loader.dataset
+    sampler: Any = loader.sampler
     if isinstance(sampler, data.DistributedSampler):
         sampler = wrapped_sampler(sampler)[0] or sampler
     if type(sampler) is data.SubsetRandomSampler or isinstance(sampler, list | range):

@@ -70,11 +70,11 @@ class Matcher:
             if self.several_models and isinstance(values, list | tuple) and name in ("preds", "features"):
                 arguments[name] = [self._plain(each, name, None) if _is_frame(each) else each for each in values]
             elif not is_plain(values) and not (self.several_models and isinstance(values, Tensor | np.ndarray)):
-                preds = None if name in ("preds", "train_target") else arguments.get("preds")
+                preds: Any = None if name in ("preds", "train_target") else arguments.get("preds")
                 known_rows = len(preds) if getattr(preds, "shape", ()) else rows
                 arguments[name] = self._plain(values, name, known_rows)
         for name in ("groups", "folds"):
-            if hasattr(series := arguments.get(name), "iloc"):
+            if (series := arguments.get(name)) is not None and hasattr(series, "iloc"):
                 arguments[name] = self._by_index(Unpacked(series, None, series.index), name)
 
     def weights(self, weights: Array) -> Array:

@@ -271,7 +271,9 @@ def test_a_calibration_made_on_a_device_holds_no_memory_there_and_serves_the_cpu
 
     held, recorder, model = [], Recorder(), Model(task, returns=["features", "index"])
     train, calibration, test = (loader(DATA[task](n, n), 32) for n in (128, 320, 96))
-    callbacks = [ConformalCallback(make(), non_empty=not at, store_rows=True) for at, make in enumerate(GPU_METHODS[task])]
+    callbacks = [
+        ConformalCallback(make(), non_empty=not at, store_rows=True) for at, make in enumerate(GPU_METHODS[task])
+    ]
     options = {"accelerator": accelerator, "devices": 1, "precision": precision, "num_sanity_val_steps": 0}
     run = trainer(*callbacks, Memory(), ModelCheckpoint("checkpoints"), **options)
     run.fit(model, train, calibration)
