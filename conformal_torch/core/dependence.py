@@ -7,7 +7,7 @@ import torch
 
 from conformal_torch.core.inputs import Array, as_tensor
 
-_FALSE_FINDINGS = 5e-5  # Half of the stated rate, because the tails below are approximations.
+_FALSE_FINDINGS = 2e-5  # A fifth of the stated rate, because the tails below are approximations.
 _STRETCHES, _STRETCH_ROWS = 20, 1024
 _MOST_COLUMNS, _MOST_SERIES = 256, 12
 _BLOCK = 32

@@ -73,7 +73,7 @@ def evaluate(
     if predictor.score.task == "labels":
         target = dense_or_coo(target, "target").to_dense()
     rows = Rows(
-        keys=torch.arange(len(preds)),
+        keys=torch.arange(len(preds), device="cpu"),
         ids=strings(map(str, range(len(preds)))),
         preds=preds,
         target=as_tensor(target, "target").to(preds.device),

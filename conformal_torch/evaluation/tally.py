@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from operator import add
 from typing import Any, Self
 
 import numpy as np
@@ -79,10 +80,14 @@ class Tally:
     def count(self, split: str, keys: Any, outcomes: Outcomes) -> None:
         """Adds outcomes under `split`, by one key for each or by one key for all."""
         value, weight = (each.cpu().numpy() for each in outcomes)
+        if isinstance(keys, str):
+            sums = [len(value), np.count_nonzero(weight > 0), weight.sum(), (weight * value).sum()]
+            self._add(split, [(keys, list(map(float, sums)))] if len(value) else [])
+            return
         keys = np.broadcast_to(keys.cpu() if isinstance(keys, Tensor) else keys, value.shape)
         distinct, place = np.unique(keys, return_inverse=True)
-        sums = np.stack([np.bincount(place, each) for each in (None, weight > 0, weight, weight * value)], axis=1)
-        self._add(split, zip(distinct.tolist(), sums.tolist(), strict=True))
+        table = np.stack([np.bincount(place, each) for each in (None, weight > 0, weight, weight * value)], axis=1)
+        self._add(split, zip(distinct.tolist(), table.tolist(), strict=True))
 
     def merge(self, other: "Tally") -> None:
         """Takes in the tally of another batch, shard or rank."""
@@ -178,7 +183,7 @@ class Tally:
     def _add(self, split: str, items: Iterable[tuple[Any, Sums]]) -> None:
         known = self.sums.setdefault(split, {})
         for key, sums in items:
-            known[key] = [old + new for old, new in zip(known[key], sums, strict=True)] if key in known else sums
+            known[key] = list(map(add, known[key], sums)) if key in known else sums
 
     def _round_sizes(self, *, now: bool = False) -> None:
         splits = [split for split in ("exact_size", "estimated_size") if split in self.sums]
@@ -195,7 +200,7 @@ class Tally:
             for split, exact in (("exact_size", True), ("estimated_size", False))
             for log, sums in self.sums.get(split, {}).items()
         ]
-        table = torch.tensor(sorted(lines), dtype=torch.float64).reshape(-1, 6)
+        table = torch.tensor(sorted(lines), dtype=torch.float64, device="cpu").reshape(-1, 6)
         sizes = SizeDistribution(table[:, 0].contiguous(), table[:, 1].bool(), table[:, 2])
         slices = []
         for band in table.split(sizes.bands(_SIZE_BANDS).bincount(minlength=1).tolist()):
