@@ -32,12 +32,17 @@ class Choice:
     """For regression, what is done to the inputs before `score` sees them."""
 
 
-def blocks(n: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields the rows to fit on and the consecutive rows to measure on, for each block. The latest block is first."""
+def blocks(n: int, enough: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields the rows to fit on and the consecutive rows to measure on, from the latest block backwards.
+
+    Each block costs a fit of every candidate, so it stops once `enough` rows have been held out.
+    """
     compared = evenly_spaced(torch.arange(n, device="cpu"), _MOST_ROWS)
     for block in reversed(range(_BLOCKS)):
         kept, held_out = split_off_block(len(compared), block, _BLOCKS)
         yield compared[kept], compared[held_out]
+        if (enough := enough - len(held_out)) <= 0:
+            return
 
 
 def thresholds(scores: Tensor) -> list[float]:

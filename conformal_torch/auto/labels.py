@@ -15,7 +15,7 @@ from conformal_torch.labelsets.interaction import InteractionScore
 from conformal_torch.labelsets.learned.score import MAX_LABELS, MAX_LABELS_IN_A_ROW, LearnedInteractionScore
 from conformal_torch.labelsets.single_label import SingleLabelScore
 
-_ENOUGH_HELD_OUT = 300  # Each further block costs a fit.
+_ENOUGH_HELD_OUT = 300
 _MEASURED_ROWS = 100  # Each costs a count of its set, at every threshold.
 
 
@@ -54,16 +54,13 @@ def choose_labels(
     outputs, labels = _known_rows(default, preds, target, lists[0])
     can_learn = n_labels <= MAX_LABELS and labels_a_row.max() <= MAX_LABELS_IN_A_ROW
     logs: dict[str, list[float]] = {}
-    held_out_rows = 0
-    for kept, held_out in blocks(len(outputs)):
+    for kept, held_out in blocks(len(outputs), _ENOUGH_HELD_OUT):
         trials: dict[str, Score] = {"interaction": plain(labels[kept]) if train_target is None else default}
         if can_learn:
             trials["learned"] = trial = learned(outputs[kept], labels[kept])
             trials["adaptive"] = trial.with_adaptive()
         for name, score in trials.items():
             logs.setdefault(name, []).append(_log_size(score, outputs[held_out], labels[held_out], objective))
-        if (held_out_rows := held_out_rows + len(held_out)) >= _ENOUGH_HELD_OUT:
-            break
     sizes = {name: fmean(each) for name, each in logs.items()}
     name = smallest(sizes)
     best = default if name == "interaction" else learned(outputs, labels).with_adaptive(name == "adaptive")

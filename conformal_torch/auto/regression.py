@@ -21,6 +21,7 @@ from conformal_torch.regression.learned_covariance import LearnedCovariance
 from conformal_torch.regression.wild_rows import without_wild_rows
 
 _TRIAL_STEPS, _FINAL_STEPS = 100, 1000  # A short training already shows what there is to learn.
+_ENOUGH_HELD_OUT = 3000
 _MOST_LEARNED_TARGETS = 128  # Beyond this, a covariance for each row takes over 128 KiB.
 _MOST_MEASURED_VALUES = 1 << 22  # A row's ellipsoid takes m² of them.
 # Moving the centres gains this much log width by chance, and a bias may not last. Less leaves them where they are.
@@ -95,7 +96,7 @@ def _log_width(rows: FittingRows, objective: str, has_features: bool, score: Sco
     def given(some: FittingRows, bias: Tensor | float) -> dict[str, Any]:
         return {"preds": some.preds + bias, "features": some.features if has_features else some.preds + bias}
 
-    for block in blocks(n):
+    for block in blocks(n, _ENOUGH_HELD_OUT):
         kept, held_out = (rows.take(part.to(rows.preds.device)) for part in block)
         bias = _bias(kept) if recentre else 0.0
         score.fit(target=kept.preds + kept.residuals, **given(kept, bias))
