@@ -18,7 +18,6 @@ from benchmarks.data import data_folder
 from benchmarks.forests import PLANS, Rows, real_table
 from benchmarks.label_data import load_task
 from benchmarks.printing import print_table, rounded
-from conformal_torch.auto.score import AutoScore
 
 OTHERS: dict[str, Callable[[], ct.Score]] = {
     "Global": ct.EllipsoidScore,
@@ -66,7 +65,7 @@ def width(score: ct.Score, test: Rows) -> float:
 def compare(folder: str, name: str) -> list[str]:
     fit, test = forest_rows(name) if folder == "regression" else stored_rows(folder, name)
     widths = [width(volumes.fitted(make(), fit), test) for make in OTHERS.values()]
-    start, auto = time.process_time(), AutoScore("regression")
+    start, auto = time.process_time(), ct.AutoScore("regression")
     volumes.fitted(auto, fit)
     seconds, found = time.process_time() - start, width(auto, test)
     chosen = auto.choice + ("" if auto.bias is None else ", less the bias")
@@ -113,7 +112,7 @@ def few_rows(name: str) -> list[str]:
     for n in _FEW_ROWS:
         some = Rows(*(array[:n] for array in vars(fit).values()))
         auto, plain = (
-            width(volumes.fitted(each, some), test) for each in (AutoScore("regression"), ct.EllipsoidScore())
+            width(volumes.fitted(each, some), test) for each in (ct.AutoScore("regression"), ct.EllipsoidScore())
         )
         ratios.append(f"{auto / plain:.2f}")
     return [name, *ratios]
@@ -130,7 +129,7 @@ def label_sizes(name: str) -> Iterator[list[str]]:
 
     default = sizes(ct.InteractionScore().fit(target=task.train_labels))
     for n in (100, len(task.tune.labels)):
-        start, auto = time.process_time(), AutoScore("labels")
+        start, auto = time.process_time(), ct.AutoScore("labels")
         auto.fit(preds=task.tune.logits[:n], target=task.tune.labels[:n], train_target=task.train_labels)
         seconds = time.process_time() - start
         yield [name, f"{n:,}", default, sizes(auto), auto.choice, f"{seconds:.0f}"]

@@ -13,7 +13,7 @@ Ends = tuple[Tensor, Tensor]
 
 
 def project(bounds: Ends, weights: Array, tighter: Callable[[Tensor], Ends] | None = None) -> Ends:
-    """Gives the range of weighted sums over regions that lie within `bounds`. `Region.project` has the shapes.
+    """Gives the range of weighted sums over regions within `bounds`. `RegressionRegion.project` has the shapes.
 
     For regions that are not boxes, `tighter` maps float64 weights `[B or 1, K, m]` to further ends `[B, K]`.
     """

@@ -78,7 +78,7 @@ class Ellipsoids(RegressionRegion):
         return Size(log_size, exact, torch.zeros_like(log_size).masked_fill(~exact, math.inf))
 
     def project(self, weights: Array) -> Ends:
-        return project(self._box(), weights, self._projected)
+        return project(self._box(), self._flat_weights(weights), self._projected)
 
     def axes(self) -> tuple[Tensor, Tensor]:
         """`(lengths, directions)`: half-axes `[B, m]`, longest first, and their unit vectors as `[B, m, m]` columns.

@@ -63,7 +63,7 @@ class RegressionRegion(Region):
         An empty region has lower = +inf and upper = −inf.
         """
         lower, upper = self._box()
-        return (lower[:, 0], upper[:, 0]) if self._flat else (lower, upper)
+        return (lower[:, 0], upper[:, 0]) if self._flat else (self._shaped(lower), self._shaped(upper))
 
     def project(self, weights: Array) -> Ends:
         """`(lower, upper)`: an interval for a weighted sum of the targets, such as their total or a difference.
@@ -71,7 +71,7 @@ class RegressionRegion(Region):
         Where a region holds the target, its intervals hold for all weights at once, so the weights may be chosen
         afterwards. Weights `[m]` give `[B]`. For K sums, `[K, m]` or, with each row's own, `[B, K, m]` give `[B, K]`.
         """
-        return project(self._box(), weights)
+        return project(self._box(), self._flat_weights(weights))
 
     def clip(self, lower_limit: Limit = None, upper_limit: Limit = None) -> Self:
         """Gives these regions with other limits, each one number or one for each target. None is no limit.

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import conformal_torch as ct
-from conformal_torch.auto.score import AutoScore
 
 pytestmark = pytest.mark.filterwarnings("error")
 NAMES = list("abcdefgh")
@@ -27,7 +26,7 @@ def class_rows(n, seed):
 def test_it_takes_the_learned_score_where_that_wins(tmp_path):
     fit, train, test = bundled_rows(100, 0), bundled_rows(200, 1)["target"], bundled_rows(1000, 3)
     fit["target"][5, 2] = math.nan
-    score = AutoScore("labels", label_names=NAMES, drop_missing=True).fit(**fit, train_target=train.to_sparse())
+    score = ct.AutoScore("labels", label_names=NAMES, drop_missing=True).fit(**fit, train_target=train.to_sparse())
     auto, plain = (
         ct.ConformalPredictor(each).calibrate(**bundled_rows(1000, 2))
         for each in (score, ct.InteractionScore().fit(target=train))
@@ -49,7 +48,7 @@ def test_one_label_a_row_gives_sets_of_classes(numbers):
         fit["target"], calibration["target"] = fit["target"].argmax(dim=1), calibration["target"].argmax(dim=1)
     else:
         calibration["target"][0] = 1  # One later row with several labels is a miss, and no error.
-    score = AutoScore("labels").fit(**fit)
+    score = ct.AutoScore("labels").fit(**fit)
     predictor = ct.ConformalPredictor(score).calibrate(**calibration)
     expected = -fit["preds"].double().log_softmax(dim=1) <= predictor.threshold()
     assert torch.equal(predictor.predict(fit["preds"]).bounds()[1], expected)
@@ -59,7 +58,7 @@ def test_one_label_a_row_gives_sets_of_classes(numbers):
 def test_too_few_rows_give_the_plain_default_and_say_so():
     fit, train = class_rows(59, 0), bundled_rows(100, 1)["target"]
     with pytest.warns(ct.ConformalWarning, match="needs 60 fitting rows.*plain interaction"):
-        score = AutoScore("labels").fit(**fit, train_target=train)
+        score = ct.AutoScore("labels").fit(**fit, train_target=train)
     assert torch.equal(score.score(**fit), ct.InteractionScore().fit(target=train).score(**fit))
     assert score.penalises_pairs and score.mu.shape == (8, 8)
 
@@ -67,8 +66,8 @@ def test_too_few_rows_give_the_plain_default_and_say_so():
 def test_bad_rows_are_named():
     rows = bundled_rows(70, 0)
     with pytest.raises(ValueError, match="look like probabilities"):
-        AutoScore("labels").fit(preds=rows["preds"].sigmoid(), target=rows["target"])
+        ct.AutoScore("labels").fit(preds=rows["preds"].sigmoid(), target=rows["target"])
     with pytest.raises(ValueError, match="train_target has 7 labels, but target has 8"):
-        AutoScore("labels").fit(**rows, train_target=rows["target"][:, :7])
+        ct.AutoScore("labels").fit(**rows, train_target=rows["target"][:, :7])
     with pytest.raises(ValueError, match=r"target has shape \(70, 8\), but preds has shape \(69, 8\)"):
-        AutoScore("labels").fit(preds=rows["preds"][1:], target=rows["target"])
+        ct.AutoScore("labels").fit(preds=rows["preds"][1:], target=rows["target"])

@@ -7,7 +7,6 @@ import torch
 
 import conformal_torch as ct
 from conformal_torch.auto import regression
-from conformal_torch.auto.score import AutoScore
 from conformal_torch.core.state import encode
 from tests.regression.noisy_rows import (
     DEGENERATE,
@@ -33,7 +32,7 @@ def briefly_fitted(rows, **settings):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(regression, "_TRIAL_STEPS", 20)
         patch.setattr(regression, "_FINAL_STEPS", 40)
-        return AutoScore("regression", **settings).fit(**rows)
+        return ct.AutoScore("regression", **settings).fit(**rows)
 
 
 def in_other_units(n, seed):
@@ -112,8 +111,8 @@ def test_the_least_mean_size_is_an_option():
 
 def test_the_shape_follows_the_errors(untrained):
     uniform = torch.rand(300, 6, generator=torch.Generator().manual_seed(0)) - 0.5
-    assert AutoScore("regression").fit(**errors(uniform)).choice == "box"
-    score = AutoScore("regression").fit(**errors(normal(300, 6) + 3 * normal(300, 1)) | {"features": uniform})
+    assert ct.AutoScore("regression").fit(**errors(uniform)).choice == "box"
+    score = ct.AutoScore("regression").fit(**errors(normal(300, 6) + 3 * normal(300, 1)) | {"features": uniform})
     assert (score.choice, score.needs_features) == ("ellipsoid", False)
 
 
@@ -121,7 +120,7 @@ def test_a_bias_is_corrected_also_where_one_target_is_the_sum_of_others(untraine
     parts = normal(1000, 2).exp()
     values = torch.cat([parts, parts.sum(dim=1, keepdim=True)], dim=1)
     biased = errors(values + torch.tensor([20.0, 0, 20]))
-    score = AutoScore("regression").fit(**biased)
+    score = ct.AutoScore("regression").fit(**biased)
     assert score.bias[0] == pytest.approx(20 + math.exp(0.5), abs=0.2) and "bias" in score.fit_summary()
     assert width(score, biased) < 1.1 * width(
         ct.EllipsoidScore().fit(**errors(values)), errors(values - values.mean(0))
@@ -140,7 +139,7 @@ def test_what_only_neighbours_in_time_give_away_does_not_count():
 def test_too_few_rows_give_the_plain_default_and_say_so():
     rows = noisy_rows(59)
     with pytest.warns(ct.ConformalWarning, match="needs 60 fitting rows.*plain ellipsoid"):
-        score = AutoScore("regression").fit(**rows)
+        score = ct.AutoScore("regression").fit(**rows)
     assert score.comparison == {}
     assert torch.equal(score.score(rows["preds"], rows["target"]), ct.EllipsoidScore().fit(**rows).score(**rows))
 
@@ -150,41 +149,41 @@ def test_degenerate_rows_give_valid_regions(kind, untrained):
     fit, calibration, test = (degenerate_rows(kind, n, seed) for seed, n in enumerate((60, 500, 500)))
     for rows in (fit, calibration, test) if kind == "exact" else ():
         rows["target"] = rows["preds"]
-    regions = predicted(ct.ConformalPredictor(AutoScore("regression").fit(**fit)).calibrate(**calibration), test)
+    regions = predicted(ct.ConformalPredictor(ct.AutoScore("regression").fit(**fit)).calibrate(**calibration), test)
     assert regions.contains(test["target"]).double().mean() > 0.85 and regions.bounds()[1].isfinite().all()
 
 
 def test_limits_missing_targets_and_placeholders_are_passed_on(untrained):
     rows = noisy_rows(100)
     rows["target"] = rows["target"].abs()
-    clean = AutoScore("regression").fit(**part(rows, slice(2, None)))
+    clean = ct.AutoScore("regression").fit(**part(rows, slice(2, None)))
     rows["target"][0, 0], rows["target"][1, 1] = math.nan, 9999
-    score = AutoScore("regression", lower_limit=0, drop_missing=True).fit(**rows)
+    score = ct.AutoScore("regression", lower_limit=0, drop_missing=True).fit(**rows)
     assert score.comparison == clean.comparison and score.score(**rows)[0].isnan()
     assert region_of(score, rows, 50.0).bounds()[0].min() == 0
     with pytest.raises(ValueError, match="outside its limits"):
-        AutoScore("regression", upper_limit=100, drop_missing=True).fit(**rows)
+        ct.AutoScore("regression", upper_limit=100, drop_missing=True).fit(**rows)
 
 
 def test_the_default_device_and_inference_mode_change_nothing(untrained):
     rows = in_other_units(60, 0)
     rows["target"] += 3
-    expected = AutoScore("regression").fit(**rows).score(**rows)
+    expected = ct.AutoScore("regression").fit(**rows).score(**rows)
     with torch.device("meta"), torch.inference_mode():
-        assert torch.equal(AutoScore("regression").fit(**rows).score(**rows), expected)
+        assert torch.equal(ct.AutoScore("regression").fit(**rows).score(**rows), expected)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: AutoScore("classification"), "task must be"),
-        (lambda: AutoScore("regression", objective="median"), "objective must be"),
-        (lambda: AutoScore("regression", inputs="logits"), "inputs is for labels"),
-        (lambda: AutoScore("labels", lower_limit=0), "lower_limit is for regression"),
-        (lambda: AutoScore("regression").score([1.0], [1.0]), "not fitted"),
-        (lambda: AutoScore("regression").fit(target=[1.0, 2.0]), "pass preds="),
-        (lambda: AutoScore("regression").fit(preds=[1, 2], target=[1, 2], features=[1]), "features has shape"),
-        (lambda: AutoScore("regression").fit(preds=[1, 2], target=[1, 2], features=[1, math.inf]), "is infinite"),
+        (lambda: ct.AutoScore("classification"), "task must be"),
+        (lambda: ct.AutoScore("regression", objective="median"), "objective must be"),
+        (lambda: ct.AutoScore("regression", inputs="logits"), "inputs is for labels"),
+        (lambda: ct.AutoScore("labels", lower_limit=0), "lower_limit is for regression"),
+        (lambda: ct.AutoScore("regression").score([1.0], [1.0]), "not fitted"),
+        (lambda: ct.AutoScore("regression").fit(target=[1.0, 2.0]), "pass preds="),
+        (lambda: ct.AutoScore("regression").fit(preds=[1, 2], target=[1, 2], features=[1]), "features has shape"),
+        (lambda: ct.AutoScore("regression").fit(preds=[1, 2], target=[1, 2], features=[1, math.inf]), "is infinite"),
     ],
 )
 def test_misuse_is_named(call, message):

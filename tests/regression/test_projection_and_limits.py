@@ -72,7 +72,8 @@ def test_limits_clip_the_bounds_and_cost_no_coverage(name, tmp_path):
         ct.ConformalPredictor(SCORES[name](**limits).fit(**fit)).calibrate(**calibration)
         for limits in ({}, {"lower_limit": 0, "upper_limit": [math.inf, 50]})
     )
-    limited.save(tmp_path / "file")
+    limited.save(tmp_path / "file", store_rows=limited.score.stores_rows)
+    assert limited.score.stores_rows == (name == "local")
     whole, clipped = (
         each.predict(test["preds"], features=test["features"]) for each in (free, ct.load(tmp_path / "file"))
     )

@@ -20,7 +20,8 @@ def test_placeholders_give_the_fit_of_the_other_rows_but_still_count_in_calibrat
     rows["target"][:6, 0], rows["target"][6:8, 0], rows["target"][8, 2] = 9999, -999, 1e30
     score = make().fit(**rows)
     assert torch.equal(score.score(**new), expected)
-    predictor = ct.ConformalPredictor(score).calibrate(**part(rows, slice(50)))
+    new["target"][:6, 0] = 9999
+    predictor = ct.ConformalPredictor(score).calibrate(**new)
     assert predictor.n_calibration == 50
     assert predictor.threshold(0.1) > 100
 
