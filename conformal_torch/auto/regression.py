@@ -21,7 +21,7 @@ from conformal_torch.regression.learned_covariance import LearnedCovariance
 from conformal_torch.regression.wild_rows import without_wild_rows
 
 _TRIAL_STEPS, _FINAL_STEPS = 100, 1000  # A short training already shows what there is to learn.
-_ENOUGH_HELD_OUT = 3000
+_ENOUGH_HELD_OUT = 2000
 _MOST_LEARNED_TARGETS = 128  # Beyond this, a covariance for each row takes over 128 KiB.
 _MOST_MEASURED_VALUES = 1 << 22  # A row's ellipsoid takes m² of them.
 # Moving the centres gains this much log width by chance, and a bias may not last. Less leaves them where they are.

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import hardtanh
@@ -63,7 +64,11 @@ class InputScaling(LearnedState):
 
     @classmethod
     def of(cls, inputs: Tensor) -> Self:
-        center = inputs.sort(dim=0).values[len(inputs) // 2].clone()
+        middle = len(inputs) // 2
+        if inputs.is_cpu:  # With hundreds of features, torch's sort would take seconds.
+            center = torch.from_numpy(np.partition(inputs.numpy().T.copy(), middle)[:, middle].copy())
+        else:
+            center = inputs.sort(dim=0).values[middle].clone()
         spread = (inputs - center).abs().mean(dim=0)
         return cls(inputs.amin(dim=0), inputs.amax(dim=0), center, spread.where(spread > 0, 1.0))
 
