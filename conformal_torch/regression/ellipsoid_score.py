@@ -117,8 +117,11 @@ class EllipsoidScore(RegressionScore, kind="ellipsoid_score"):
         return Ellipsoids(centers, thresholds, factors, self._radial(preds), _flat=flat, **self._region_settings())
 
     def followed(self, preds: Array, target: Array) -> Self:
-        preds = checked_preds(preds, self.covariance.n_targets)
-        residuals = self._checked_target(target, preds) - preds
+        if not self.follows_errors:
+            return self
+        # `score` has accepted these rows, and checking them again would slow every online update.
+        preds = as_tensor(preds, "preds").double().reshape(-1, self.covariance.n_targets)
+        residuals = as_tensor(target, "target").to(preds.device).reshape(preds.shape) - preds
         known = residuals[~residuals.isnan().any(dim=1)] if self.drop_missing else residuals
         return self._with(self.covariance.followed(known))
 
