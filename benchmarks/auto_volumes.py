@@ -30,7 +30,7 @@ SETS = {
     "regression": list(PLANS),
 }
 _MOST_ROWS, _MOST_FITTING_ROWS = 8000, 2000
-_FEW_ROWS = (60, 100, 300)
+_FEW_ROWS = (60, 100)
 
 
 def stored_rows(folder: str, name: str) -> tuple[Rows, Rows]:
