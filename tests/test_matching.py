@@ -74,6 +74,33 @@ def test_an_index_that_only_counts_pairs_by_position_and_another_is_refused():
         predictor.p_value(preds, target.rename(index=str.upper), features=features)
 
 
+def test_a_shuffled_index_beside_one_that_counts_is_settled_by_the_values_or_refused():
+    rng = np.random.default_rng(0)
+    preds = pd.DataFrame(rng.normal(size=(300, 2)) * 9, columns=["forecast_a", "forecast_b"])
+    truth = pd.DataFrame(preds.to_numpy() + rng.normal(size=(300, 2)), columns=["a", "b"])
+    score, shuffled = (
+        ct.EllipsoidScore().fit(preds=np.zeros((50, 2)), target=rng.normal(size=(50, 2))),
+        scrambled(truth, 0),
+    )
+    expected = ct.ConformalPredictor(score).calibrate(preds.to_numpy(), truth.to_numpy()).threshold()
+    rebuilt = preds.loc[shuffled.index].reset_index(drop=True)
+    for each in (preds, rebuilt):
+        assert ct.ConformalPredictor(score).calibrate(each, shuffled).threshold() == expected
+    with pytest.raises(ValueError, match="by index or by position"):
+        ct.ConformalPredictor(score).calibrate(preds, truth, groups=pd.Series("x", shuffled.index))
+
+
+def test_a_name_that_says_something_else_is_refused():
+    errors = pd.DataFrame({"pred_a": np.arange(40.0)})
+    predictor = ct.ConformalPredictor(ct.EllipsoidScore().fit(preds=errors * 0, target=errors)).calibrate_scores(
+        [1] * 9
+    )
+    with pytest.raises(ValueError, match="lacks 'a' and adds 'pred_b'"):
+        predictor.predict(pd.DataFrame({"pred_b": [1.0]}))
+    with pytest.raises(ValueError, match="hold probabilities"):
+        ct.InteractionScore(mu=np.zeros((2, 2))).region(pd.DataFrame({"prob_a": [0.2], "prob_b": [0.9]}), 1.0)
+
+
 def test_true_values_under_other_names_keep_their_first_order():
     preds, target, features = frames(60, 1)
     target.columns = ["euros", "grams", "metres"]

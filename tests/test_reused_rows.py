@@ -30,6 +30,20 @@ def test_fitting_rows_are_known_by_their_targets_when_the_model_has_changed():
         ct.ConformalPredictor(score).calibrate(PREDS[:500] + 0.3, TARGET[:500])
 
 
+@pytest.mark.parametrize("change", [lambda rows: rows.round(3), lambda rows: np.tile(rows, (2, 1))])
+def test_fitting_rows_are_known_when_rounded_or_repeated(change):
+    score = ct.EllipsoidScore().fit(preds=PREDS[:500], target=TARGET[:500])
+    with pytest.raises(ValueError, match="rows that fitted the score"):
+        ct.ConformalPredictor(score).calibrate(change(PREDS[:500]), change(TARGET[:500]))
+
+
+def test_every_second_row_of_a_sorted_table_calibrates():
+    preds = np.sort(PREDS[:, 0])
+    target = preds + (TARGET - PREDS)[:, 0]
+    score = ct.EllipsoidScore().fit(preds=preds[::2], target=target[::2])
+    assert ct.ConformalPredictor(score).calibrate(preds[1::2], target[1::2]).n_calibration == 1500
+
+
 def test_training_labels_are_refused_and_other_labels_are_not():
     predictor = ct.ConformalPredictor(ct.InteractionScore().fit(target=scipy.sparse.csr_matrix(LABELS[:2000])))
     logits = RNG.normal(size=(1000, 30))

@@ -9,7 +9,7 @@ from torch import nn
 from conformal_torch.callback.packing import pack, settings_differ, unpack
 from conformal_torch.callback.ranks import Ranks
 from conformal_torch.core import storage
-from conformal_torch.core.atomic import refuse_to_replace
+from conformal_torch.core.atomic import refuse_to_replace, replacing
 from conformal_torch.core.errors import StaleCalibrationError, warn
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.storage import is_calibration_file, rows_need_consent
@@ -35,6 +35,7 @@ class CalibrationStore:
         # Loading a checkpoint replaces `current`, which must not undo a recalibration of that very checkpoint.
         self._last_made: Predictor | None = None
         self._written: Predictor | None = None
+        self._replaced: bytes | None = None
 
     def check_destinations(self, *, checkpoints: bool) -> None:
         """Raises now, and not after the training, for what could not be saved."""
@@ -52,13 +53,21 @@ class CalibrationStore:
         """Writes the current calibration to the file, if there is one. Only rank 0 calls it."""
         if self.path is not None and self.current is not None and self.current is not self._written:
             self.path.parent.mkdir(parents=True, exist_ok=True)
+            if self._written is None:
+                self._replaced = (
+                    self.path.read_bytes() if self.path.is_file() and is_calibration_file(self.path) else None
+                )
             self.current.save(self.path, store_rows=self._store_rows, force=self._force)
             self._written = self.current
 
     def withdraw(self) -> None:
-        """Removes the file that `write` left, because nobody keeps the weights that it belongs to."""
+        """Puts back what the file was before this training, because nobody keeps the weights that it is now for."""
         if self.path is not None and self._written is not None:
-            self.path.unlink(missing_ok=True)
+            if self._replaced is None:
+                self.path.unlink(missing_ok=True)
+            else:
+                with replacing(self.path) as temporary:
+                    temporary.write_bytes(self._replaced)
         self._written = None
 
     def forget_writing(self) -> None:

@@ -56,10 +56,11 @@ class KeptWeights:
         if outdated:
             warn(
                 "the weights changed after the last validation, so ConformalCallback's predictor does not belong to "
-                "the model in memory: call its recalibrate, or trainer.validate(model, calibration_loader)"
+                f"the model in memory{f', and {path} is as it was before' if path and not best else ''}: call its "
+                "recalibrate, or trainer.validate(model, calibration_loader)"
             )
         if best and path and not self._best_is_calibrated:
-            warn(f"no validation saw the weights of {best}, so {path} was not written. {_LAST_STEP}")
+            warn(f"no validation saw the weights of {best}, so {path} is as it was before. {_LAST_STEP}")
         elif best and self._best_at != self._calibrated_at and self._best_is_calibrated:
             in_file = f"{path} belongs to that checkpoint, and " if path else ""
             warn(

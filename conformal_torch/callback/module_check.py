@@ -15,6 +15,10 @@ from conformal_torch.weights import parameter_digest, recent_fingerprint, stalen
 
 _MOST_VOUCHED = 100_000
 _RUN_MODEL = "ct.run_model(predictor, model, inputs)"
+_TRAINING_MODE = (
+    "where dropout and batch statistics change the outputs, so the regions would cover too little. Use "
+    f"{_RUN_MODEL}, or call model.eval() before running the model"
+)
 
 
 class WatchedModule:
@@ -51,7 +55,12 @@ class WatchedModule:
         """Raises unless the module, as it is now, would make outputs like the calibrated ones."""
         if (module := self._module and self._module()) is None:
             return
-        if (sources := _parameters_behind(preds)) and not sources.keys() & set(map(id, module.parameters())):
+        graph = _graph_of(preds)
+        leaves = (getattr(node, "variable", None) for node in graph)
+        sources = {id(leaf): leaf for leaf in leaves if isinstance(leaf, nn.Parameter)}
+        if not self._active_by_design and any(map(_ran_in_training_mode, graph)):
+            raise ValueError(f"these outputs were made in training mode, {_TRAINING_MODE}")
+        if sources and not sources.keys() & set(map(id, module.parameters())):
             # Another copy of the model made them, such as one that was loaded from a checkpoint.
             foreign = set(map(parameter_digest, sources.values())).difference(predictor.fingerprint or ())
             if foreign and predictor.fingerprint is not None and self._checks_weights:
@@ -62,11 +71,7 @@ class WatchedModule:
         if not (active or stale) or (not sources and self._is_vouched_for(preds)):
             return
         if active:
-            raise ValueError(
-                f"the model is in training mode, where dropout and batch statistics (as in {active[0] or 'it'!r}) "
-                f"change its outputs, so the regions would cover too little. Use {_RUN_MODEL}, or call model.eval() "
-                "before running it"
-            )
+            raise ValueError(f"the model{f'.{active[0]}' * bool(active[0])} is in training mode, {_TRAINING_MODE}")
         raise StaleCalibrationError(
             f"{stale}. Calibrate the model's present weights with the callback's recalibrate, or give the calibrated "
             f"ones to {_RUN_MODEL}"
@@ -111,13 +116,27 @@ def _depends_on_mode(part: nn.Module) -> bool:
     )
 
 
-def _parameters_behind(preds: Array) -> dict[int, Tensor]:
-    """Gives, by their ids, the parameters in the graph of `preds`, if it has one."""
-    found, seen, waiting = {}, set(), [getattr(preds, "grad_fn", None)]
+def _graph_of(preds: Array) -> set[Any]:
+    """Gives the nodes of the autograd graph that led to `preds`."""
+    seen, waiting = set(), [getattr(preds, "grad_fn", None)]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-            if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
-                found[id(leaf)] = leaf
-    return found
+    return seen
+
+
+def _ran_in_training_mode(node: Any) -> bool:
+    name = node.name()
+    if name.startswith("NativeDropout") or getattr(node, "_saved_dropout_p", 0):
+        return True
+    try:
+        if "BatchNorm" in name:  # Without running statistics, it is the same in both modes.
+            return bool(getattr(node, "_saved_training", False)) and node._saved_running_mean is not None
+        # On the CPU, dropout multiplies by a constant whose values are 0 and one scale above 1.
+        mask = node._saved_other if name == "MulBackward0" else None
+    except RuntimeError:  # A backward pass has freed what was saved.
+        return False
+    if mask is None or mask.requires_grad or mask.numel() < 2:
+        return False
+    return bool((scale := mask.max()) > 1) and bool((mask == 0).any()) and bool(((mask == 0) | (mask == scale)).all())

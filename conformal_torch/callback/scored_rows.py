@@ -47,7 +47,9 @@ class ScoreCollector:
             return
         scores = self.predictor.scores(rows.preds, rows.target, features=rows.features)
         lowest = self.predictor.lowest_thresholds(rows.preds, rows.features).cpu() if self._non_empty else None
-        marks = torch.from_numpy(row_digests(rows.preds, rows.target)) if self._marks else None
+        score, marks = self.predictor.score, None
+        if self._marks:
+            marks = torch.from_numpy(row_digests(rows.preds, rows.target, score.task, score._fitted_rows))
         known: dict[str, Any] = {"keys": rows.keys, "digests": rows.digests, "groups": rows.groups}
         self._recent.append(Scored(**known, scores=scores.cpu(), marks=marks, lowest=lowest))
         # Small tensors that outlive large ones fragment the heap, until it is as large as all the outputs.

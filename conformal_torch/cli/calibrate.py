@@ -12,7 +12,7 @@ from conformal_torch.cli.arguments import from_flags
 from conformal_torch.cli.shards import world_size
 from conformal_torch.core.console import say, some
 from conformal_torch.core.devices import choose_device, scoring_device
-from conformal_torch.core.fitted_rows import ReusedRowsError
+from conformal_torch.core.fitted_rows import ReusedRowsError, TrainingRowsError
 from conformal_torch.core.level import DEFAULT_ALPHA
 from conformal_torch.core.names import warn_of_lookalikes
 from conformal_torch.core.predictor import Predictor
@@ -80,15 +80,15 @@ def _calibrate(
         learned = learned_rows(stored) if stored else {}
         if not keeps_score:
             learned.pop("fitted", None)
-        if stored and (model is None or staleness(stored, lambda: fingerprint(model.module))):
-            learned.pop("trained", None)  # Other weights may have had other training rows.
+        if stored and (earlier is None if model is None else staleness(stored, lambda: fingerprint(model.module))):
+            learned = {kind: seen for kind, seen in learned.items() if kind == "fitted"}  # Another model, other rows.
         table = earlier.usage.table if earlier and keeps_score and predictor.score.learns_from_preds else None
         predictor.alpha = alpha
         calibration = TableCalibration(predictor.to(scoring_device(arguments.device)), reader, others, learned)
         try:
             calibration.run()
         except ReusedRowsError as error:
-            if keeps_score and predictor.usage.score_fitted_on == "half":
+            if keeps_score and predictor.usage.score_fitted_on == "half" and not isinstance(error, TrainingRowsError):
                 raise _KeptScoreError(error) from error
             raise
         if table and not predictor.score._fitted_rows and calibration.repeats(table["sample"]):

@@ -13,11 +13,12 @@ from torch import Tensor
 from conformal_torch.core.console import some
 from conformal_torch.core.containers import Expected, Unpacked, unpack
 from conformal_torch.core.inputs import Array, as_tensor
-from conformal_torch.core.names import Names, numbered_order, places_of, stems
+from conformal_torch.core.names import Names, numbered_order, places_by_difference, places_of, says_probabilities, stems
+from conformal_torch.core.row_order import BY_POSITION, RowOrder
 
 Method = Callable[..., Any]
 _ARRAYS = ("preds", "target", "train_target", "features")
-_BY_POSITION = "to pair them by position, pass {name}.to_numpy()"
+_NO_INDEX = RowOrder()
 
 
 class MatchesInputs:
@@ -57,7 +58,7 @@ class Matcher:
     score: Any
     several_models: bool = False
     fitting: bool = False
-    row_index: Any = None
+    order: RowOrder = _NO_INDEX
     shape: tuple[int, ...] | None = None
     """The shape of one row of this call's `preds`, where it has several axes."""
 
@@ -100,23 +101,30 @@ class Matcher:
             return found.values
         if len(set(columns)) < len(columns):
             raise ValueError(f"{name} has several columns of the same name, among {some(columns)}")
+        assumes_logits = self.score.task == "labels" and getattr(self.score, "stated_inputs", "") is None
+        if name == "preds" and assumes_logits and says_probabilities(columns):
+            raise ValueError(f'the columns {some(columns)} hold probabilities: give the score inputs="probabilities"')
         known, is_truth = getattr(self.names, field), name.endswith("target")
         for candidate in filter(None, (known, self.names.targets if is_truth else None)):
             places = places_of(candidate, columns)
             if None not in places and (field == "features" or len(columns) == len(candidate)):
                 return found.values[:, places]
+        if is_truth and known and (paired := places_by_difference(known, columns)) is not None:
+            return found.values[:, paired]
         if (order := numbered_order(columns)) is not None:
             return found.values[:, order]
         if known is None and self.learns:
             learned: dict[str, Any] = {field: columns if field == "features" else stems(columns)}
             self.names = self.names._replace(**learned)
-        elif len(columns) == 1 and (known is None or (len(known) == 1 and field == "outputs")):
-            pass  # One column has no order to get wrong.
+        elif len(columns) == 1 and (
+            known is None or (len(known) == 1 and name != "features" and stems(columns) == columns)
+        ):
+            pass  # One column has no order to get wrong, and this one does not say what it is about.
         elif known is None:
             raise ValueError(
                 f"{name} has the named columns {some(columns)}, but the calibration has no names to match them with. "
                 f"Calibrate on named columns, or set predictor.{field[:-1]}_names to the order that was calibrated; "
-                + _BY_POSITION.format(name=name)
+                + BY_POSITION.format(name=name)
             )
         elif is_truth and self.learns and self.names.targets is None and _pair_in_order(known, columns):
             self.names = self.names._replace(targets=columns)
@@ -127,25 +135,13 @@ class Matcher:
             problems = [f"{verb} {some(each)}" for verb, each in (("lacks", lacking), ("adds", extra)) if each]
             raise ValueError(
                 f"the columns of {name} do not match the known names: it {' and '.join(problems)}. Select or rename "
-                f"them; {_BY_POSITION.format(name=name)}"
+                f"them; {BY_POSITION.format(name=name)}"
             )
         return found.values
 
     def _by_index(self, found: Unpacked, name: str) -> Array:
-        own, wanted = found.row_index, self.row_index
-        if own is None or wanted is None or own.equals(wanted):
-            self.row_index = wanted if own is None else own
-            return found.values
-        places = own.get_indexer(wanted) if own.is_unique else np.array([-1])
-        if (places >= 0).all() and (len(own) == len(wanted) or not _only_counts(wanted)):
-            return np.asarray(found.values)[places]
-        if _only_counts(own) or _only_counts(wanted):  # Such an index says nothing about the rows.
-            self.row_index = wanted if _only_counts(own) else own
-            return found.values
-        raise ValueError(
-            f"the index of {name} does not match that of the other rows: give them the same index, without repeats; "
-            + _BY_POSITION.format(name=name)
-        )
+        values, self.order = self.order.follow(found.values, found.row_index, name)
+        return values
 
     def _flat(self, values: Array, name: str) -> Array:
         shape = self.shape or self.names.shape or ()
@@ -177,10 +173,6 @@ def is_plain(values: Any) -> bool:
 
 def _is_frame(values: Any) -> bool:
     return hasattr(values, "columns")
-
-
-def _only_counts(index: Any) -> bool:
-    return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
 
 
 def _pair_in_order(known: list[str], columns: list[str]) -> bool:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import NamedTuple
 
 from conformal_torch.core.console import some
@@ -10,6 +11,7 @@ from conformal_torch.core.errors import warn
 
 _ROLE = "(?:y_)?(?:preds?|predictions?|predicted|logits?|probs?|proba|probability|targets?|true|actual|labels?)"
 _AFFIXES = (re.compile(rf"{_ROLE}[_ .-](.+)", re.IGNORECASE), re.compile(rf"(.+?)[_ .-]{_ROLE}", re.IGNORECASE))
+_PROBABILITY = re.compile(r"^prob(a|s|ability)?[_ .-]|[_ .-]prob(a|s|ability)?$", re.IGNORECASE)
 
 
 class Names(NamedTuple):
@@ -41,6 +43,27 @@ def places_of(known: list[str], columns: list[str]) -> list[int | None]:
             if len(place) == len(columns) and len(set(map(spelled, known))) == len(known):
                 found.append([place.get(spelled(name)) for name in known])
     return min(found, key=lambda places: places.count(None), default=[None] * len(known))
+
+
+def places_by_difference(known: list[str], columns: list[str]) -> list[int] | None:
+    """Pairs two sets of names by what tells each set's own apart, as `forecast_price` with `price`, if that works."""
+    wanted, place = _differences(known), {part: at for at, part in enumerate(_differences(columns))}
+    matches = len(known) == len(columns) == len(place) > 1 and place.keys() == set(wanted)
+    return [place[part] for part in wanted] if matches else None
+
+
+def says_probabilities(columns: list[str]) -> bool:
+    """Says whether all the columns are named as probabilities, such as `prob_spam`."""
+    return all(_PROBABILITY.search(column) for column in columns)
+
+
+def _differences(names: list[str]) -> list[str]:
+    """Takes off what all the names begin or end with."""
+    rests = list(map(_folded, names))
+    for _ in range(2):
+        shared = sum(1 for _ in takewhile(lambda letters: len(set(letters)) == 1, zip(*rests, strict=False)))
+        rests = [rest[shared:][::-1] for rest in rests]
+    return rests
 
 
 def numbered_order(columns: list[str]) -> list[int] | None:

@@ -320,7 +320,9 @@ class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generi
             self._forget_names()
         known, matcher = self._known_names(), self._match(arguments, learns=calibrating or self._calibration is None)
         if calibrating:
-            self._refuse_unfit_rows(arguments.get("preds"), arguments.get("target"))
+            if self.score.task == "regression":
+                refuse_rounded(as_tensor(arguments.get("target"), "target").dtype)
+            self._refuse_fitted_rows(self.score, arguments.get("preds"), arguments.get("target"))
         elif (
             self._check_outputs is not None and method.__name__ in ("predict", "p_value") and not outputs_are_trusted()
         ):
@@ -336,18 +338,12 @@ class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generi
         """Replaces the arrays among `arguments` by plain ones, in the calibration's order."""
         matcher, rows = Matcher(self._known_names(), learns, self.score, self.needs_several_models), None
         if isinstance(region := arguments.get("region"), Region):
-            matcher.row_index, rows = region._matcher and region._matcher.row_index, len(region)
+            matcher.order, rows = (region._matcher or matcher).order, len(region)
         matcher.match(arguments, rows)
         return matcher
-
-    def _refuse_unfit_rows(self, preds: Array, target: Array) -> None:
-        """Raises for calibration rows that cannot give the guarantee."""
-        if self.score.task == "regression":
-            refuse_rounded(as_tensor(target, "target").dtype)
-        self._refuse_fitted_rows(self.score, preds, target)
 
     def _refuse_fitted_rows(self, score: Score, preds: Array, target: Array) -> None:
         # Where the shapes are wrong, the score words the error.
         rows = target.shape[0] if hasattr(target, "tocoo") else count_rows(target, "target")
         if score._fitted_rows and count_rows(preds) == rows:
-            refuse_fitted_rows(score._fitted_rows, row_digests(preds, target))
+            refuse_fitted_rows(score._fitted_rows, row_digests(preds, target, score.task, score._fitted_rows))

@@ -112,8 +112,8 @@ class Region(MatchesInputs, ABC):
     def _as_part(self, part: Self, index: Tensor) -> Self:
         """Hands `part`, which holds the rows at `index`, what the predictor attached. `__getitem__` ends with it."""
         part.promise, part._issued = self.promise, None if self._issued is None else self._issued[index]
-        if (matcher := self._matcher) is not None and matcher.row_index is not None:
-            matcher = replace(matcher, row_index=matcher.row_index[index.cpu().numpy()])
+        if (matcher := self._matcher) is not None and matcher.order.row_index is not None:
+            matcher = replace(matcher, order=matcher.order[index.cpu().numpy()])
         part._matcher = matcher
         return part
 

@@ -79,7 +79,7 @@ class Score(MatchesInputs, Configured, Storable, ABC):
         self._fit(target=target, preds=preds, features=features, **more)
         # These let a predictor notice that its calibration is outdated, or that it gets the rows of the fit.
         self._fit_count += 1
-        self._fitted_rows = fitted_rows(preds, target, more.get("train_target"))
+        self._fitted_rows = fitted_rows(preds, target, more.get("train_target"), self.task)
         self._rows_were_stored = False
         return self
 

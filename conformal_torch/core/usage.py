@@ -27,6 +27,7 @@ class UsedTable(TypedDict):
     """A digest of the table's first rows."""
     rows: NotRequired[int]
     seed: NotRequired[int]
+    fit_share: NotRequired[float]
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from conformal_torch.core import reuse
 from conformal_torch.core.console import progress, say
-from conformal_torch.core.copies import SeenRows
+from conformal_torch.core.copies import SeenRows, digests_of
 from conformal_torch.core.errors import warn
-from conformal_torch.core.fitted_rows import fitted_rows, refuse_fitted_rows, row_digests
+from conformal_torch.core.fitted_rows import refuse_fitted_rows, row_digests
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.rows import Rows
 from conformal_torch.core.usage import DigestSample, Usage, UsedTable
@@ -22,7 +22,7 @@ from conformal_torch.io.learned_rows import LearnedRows, refuse_learned_rows, re
 from conformal_torch.io.missing_targets import MissingTargets
 from conformal_torch.io.paths import name_of
 from conformal_torch.io.row_reader import RowReader, open_rows
-from conformal_torch.io.table_split import OtherRows, TableSplit
+from conformal_torch.io.table_split import FIT_SHARE, OtherRows, TableSplit
 from conformal_torch.io.tables import TableError
 from conformal_torch.rules.stored_alarm import ReferenceRows
 
@@ -41,7 +41,14 @@ class TableCalibration:
             warn(f"{predictor.description} learns nothing from outputs, so --fit and --fit-share are not used")
         self._splits = self._fits_on_outputs and self._fit_path is None
         self._opening = reader.first_rows_digest()
-        self._split = TableSplit(reader, others, fits=self._splits)
+        table, self._fitted_share = predictor.usage.table, None
+        if table and table.get("opening") == self._opening and not self._fits_on_outputs and not others.order:
+            # The same table again: the rows that fitted the kept score, or were held out, stay apart.
+            if others.hold_out is None and table["hold_out"]:
+                self._others = others = replace(others, hold_out=table["hold_out"], seed=table["seed"])
+            if (others.hold_out or 0.0, others.seed) == (table["hold_out"], table["seed"]):
+                self._fitted_share = table.get("fit_share")
+        self._split = TableSplit(reader, others, fits=self._splits, fitted_share=self._fitted_share)
         self._marks = RowMarks()
         self._fitted: np.ndarray | None = None  # The digests of the rows that this run fitted on.
         self._held_out: list[np.ndarray] = []
@@ -53,6 +60,7 @@ class TableCalibration:
         train_labels, fitting = None, None
         if not reader.layout.is_regression and self._others.train is not None:
             train_labels = self._train_labels(self._others.train)
+            self._learned["train_targets"] = SeenRows.of(digests_of(train_labels))
         parts: Iterable[Rows] = self._read()
         if self._splits or score.follows_errors or reader.options.time_column:
             # The fit must end before the first row is scored, and standard input is read only once.
@@ -65,7 +73,7 @@ class TableCalibration:
             fitting = self._fitting_rows(self._fit_path)
         if fitting is not None or not score.is_fitted:
             self._fit(fitting, train_labels)
-        self._calibrate(parts, train_labels)
+        self._calibrate(parts)
         self._remember()
 
     def repeats(self, sample: DigestSample) -> bool:
@@ -101,13 +109,13 @@ class TableCalibration:
         if summary := score.fit_summary():
             say(summary)
 
-    def _calibrate(self, parts: Iterable[Rows], train_labels: Tensor | None) -> None:
-        predictor, reader = self._predictor, self._reader
+    def _calibrate(self, parts: Iterable[Rows]) -> None:
+        predictor, reader, score = self._predictor, self._reader, self._predictor.score
         scores, digests, groups, kept, any_label = [], [], [], [], False
         reference = ReferenceRows(predictor)
         for rows in filter(None, parts):
             scores.append(predictor.scores(rows.preds, rows.target, features=rows.features).cpu())
-            digests.append(row_digests(rows.preds, rows.target))
+            digests.append(row_digests(rows.preds, rows.target, score.task, score._fitted_rows))
             reference.add(rows, scores[-1])
             groups += [] if rows.groups is None else rows.groups.tolist()
             kept += [rows] if predictor.score.follows_errors else []
@@ -119,9 +127,8 @@ class TableCalibration:
         if self._fitted is not None and not self._splits:
             refuse_learned_rows({"fitted": SeenRows.of(self._fitted)}, np.concatenate(self._used), reader.name)
         fitted = {} if self._splits else dict(predictor.score._fitted_rows or {})
-        if train_labels is not None:
-            fitted["train_targets"] = fitted_rows(None, train_labels, None)["targets"]
-        refuse_fitted_rows(dict(sorted(fitted.items(), reverse=True)), np.concatenate(digests))
+        fitted |= {kind: seen for kind, seen in self._learned.items() if kind == "train_targets"}
+        refuse_fitted_rows(fitted, np.concatenate(digests))
         if kept:  # Such a score moves from row to row, so the rule needs the rows themselves.
             rows = Rows.join(kept)
             predictor.calibrate(rows.preds, rows.target, features=rows.features, groups=groups or None)
@@ -148,6 +155,8 @@ class TableCalibration:
         )
         if self._split.is_by_position:
             table["opening"] = self._opening
+            if share := (others.fit_share or FIT_SHARE) if self._splits else self._fitted_share:
+                table["fit_share"] = share
         layout = reader.layout
         if predictor.score.needs_features is False:
             layout = replace(layout, feature_columns=None)

@@ -1,5 +1,6 @@
 """Finds a table's held-out rows again, also after it was sorted, rounded or saved in another format."""
 
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -8,48 +9,44 @@ import numpy as np
 import torch
 
 from conformal_torch.core import reuse
-from conformal_torch.core.copies import SMALLEST_SHARE, SeenRows, digests_of
+from conformal_torch.core.copies import SMALLEST_SHARE, SeenRows, digests_of, grid_digests, grid_steps, telling_numbers
+from conformal_torch.core.keys import shuffled
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.io.layout import Layout
 from conformal_torch.io.row_reader import RowReader, Shard, open_rows
 from conformal_torch.splitting import Split
 
-_EXACT, _ID, _COARSE = range(3)
-_COARSE_COLUMNS = 4
-_STEPS_IN_A_SPREAD = 64
-_GRID_OFFSET = 0.318309886  # No round decimal lies on an edge of the grid.
-_SAME_TABLE = 0.9
+_WAYS = _EXACT, _ID, _COARSE = range(3)
+_STEPS_IN_A_SPREAD = 32
+_NEARLY_ALL = 0.95
+# Two unrelated sketches of 64 numbers correlate above 0.6 less than once in a million times.
+_SAME_IDS, _SAME_POSITIONS = 0.6, 0.95
 
 Wanted = Callable[[np.ndarray], np.ndarray]
 """Says which of the rows at some positions are to be evaluated."""
 
 
 class RowMarks:
-    """Three digests of each row: of its values, of its id, and of a few values on a grid that rounding keeps."""
+    """Three digests of each row: of its values, of its id, and of its cell in a grid that rounding mostly keeps."""
 
     def __init__(self, steps: list[float] | None = None) -> None:
         self._steps = steps
         self._parts: list[np.ndarray] = []
+        self._values: list[np.ndarray] = []
+        self.has_ids = False
 
     def add(self, reader: RowReader, shard: Shard) -> None:
         """Takes the next shard. No model runs."""
         texts, outputs, truth = reader.contents(shard)
         if texts is not None:
             exact, coarse = reuse.text_digests(texts), reuse.text_digests(" ".join(text.split()) for text in texts)
+            numbers = (coarse % 2)[:, None]
         else:
-            exact = digests_of(outputs, salt=1) ^ digests_of(truth)
-            numbers, coarse = outputs[:, :_COARSE_COLUMNS], np.zeros_like(exact)
-            if not reader.layout.is_regression:
-                coarse = digests_of(truth)
-            elif outputs.shape == truth.shape:  # Errors can be far smaller than the predictions' spread.
-                numbers = np.hstack([numbers, truth[:, :_COARSE_COLUMNS] - numbers])
-            else:
-                numbers = np.hstack([numbers, truth[:, :_COARSE_COLUMNS]])
-            numbers = np.nan_to_num(numbers)
-            if self._steps is None:
-                spreads = np.subtract(*np.percentile(numbers, [84, 16], axis=0)) / 2
-                self._steps = np.where(spreads > 0, spreads / _STEPS_IN_A_SPREAD, 1.0).tolist()
-            coarse ^= digests_of(np.floor(numbers / np.resize(self._steps, numbers.shape[1]) + _GRID_OFFSET), salt=1)
+            numbers = np.nan_to_num(telling_numbers(outputs, truth if reader.layout.is_regression else None))
+            self._steps = self._steps or grid_steps(numbers, _STEPS_IN_A_SPREAD)
+            exact, coarse = digests_of(outputs, salt=1) ^ digests_of(truth), grid_digests(numbers, self._steps)
+        self.has_ids = self.has_ids or shard.ids != [str(position + 1) for position in shard.positions]
+        self._values.append(numbers)
         self._parts.append(np.column_stack([exact, reuse.text_digests(shard.ids), coarse]))
 
     @property
@@ -57,9 +54,21 @@ class RowMarks:
         """int64 `[n, 3]`."""
         return np.concatenate(self._parts)
 
+    def sketch(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Sums the rows' ranks under 64 signs that each id draws. It shows whether ids still name the same rows."""
+        values = np.concatenate(self._values)[rows]
+        ranks = sum(np.sort(each).searchsorted(each) + np.sort(each).searchsorted(each, "right") for each in values.T)
+        bits = shuffled(torch.from_numpy(self.digests[rows, _ID].copy()), 0).numpy()
+        centred = ranks - np.mean(ranks)
+        return np.array([centred @ ((bits >> place & 1) * 2 - 1) for place in range(64)])
+
     def state(self, held_out: np.ndarray) -> dict[str, Any]:
-        """Gives what a calibration stores, with which of the rows it `held_out`."""
-        return {"digests": torch.from_numpy(self.digests), "held_out": torch.from_numpy(held_out), "steps": self._steps}
+        """Gives what a calibration stores. Each kind of digest is sorted apart, so no id leads to a row's values."""
+        parts = {"held_out": self.digests[held_out], "used": self.digests[~held_out], "sketch": self.sketch()}
+        tensors = {
+            name: torch.from_numpy(part if name == "sketch" else np.sort(part, axis=0)) for name, part in parts.items()
+        }
+        return tensors | {"steps": self._steps}
 
 
 def held_out_rows(predictor: Predictor, reader: RowReader, path: str) -> Wanted | None:
@@ -84,18 +93,28 @@ def _by_digests(stored: dict[str, Any], reader: RowReader) -> np.ndarray | None:
     marks = RowMarks(stored["steps"])
     for shard in reader.shards():
         marks.add(reader, shard)
-    old, new, held_out = stored["digests"].numpy(), marks.digests, stored["held_out"].numpy()
-    known = [_paired(old[:, way], new[:, way]) for way in (_EXACT, _ID, _COARSE)]
+    used, new = stored["used"].numpy(), marks.digests
+    old = np.concatenate([used, stored["held_out"].numpy()])
+    known = [_paired(old[:, way], new[:, way]) for way in _WAYS]
+    exact, coarse = (SeenRows.of(old[:, way]).copied_share(new[:, way]) >= SMALLEST_SHARE for way in (_EXACT, _COARSE))
     # Next month's table may number its rows from 1 again, so ids count only where the values agree too.
-    agreeing = _paired(old[:, _ID] ^ old[:, _COARSE], new[:, _ID] ^ new[:, _COARSE]).sum()
-    ways = [_ID] if agreeing >= _SAME_TABLE * min(len(old), len(new)) else []
-    ways += [way for way in (_EXACT, _COARSE) if SeenRows.of(old[:, way]).copied_share(new[:, way]) >= SMALLEST_SHARE]
-    if not ways:
+    sketches = stored["sketch"].numpy(), marks.sketch(known[_ID]) if known[_ID].any() else np.zeros(64)
+    agreement = sketches[0] @ sketches[1] / max(math.prod(map(np.linalg.norm, sketches)), 1e-300)
+    if marks.has_ids and agreement > _SAME_IDS:
+        return ~_paired(used[:, _ID], new[:, _ID])
+    if exact and known[_EXACT].sum() >= _NEARLY_ALL * known[_COARSE].sum():
+        return ~_paired(used[:, _EXACT], new[:, _EXACT])
+    if not marks.has_ids and agreement > _SAME_POSITIONS and len(new) >= len(old):
+        return ~_paired(used[:, _ID], new[:, _ID])
+    if not coarse:
         return None
-    way = max(sorted(ways), key=lambda way: known[way].sum())
-    wanted = ~_paired(old[~held_out, way], new[:, way])
+    if known[_COARSE].sum() < _NEARLY_ALL * min(len(old), len(new)):
+        raise ValueError(
+            f"{reader.name} is the table that was calibrated on, but it has no ids and was both rounded and reordered, "
+            "so its held-out rows cannot be told from the others. Evaluate the original, or calibrate on this one"
+        )
     # Rounding moves a few rows across an edge of the grid, and they would pass for new ones.
-    return wanted & known[way] if way == _COARSE and len(new) <= len(old) else wanted
+    return known[_COARSE] & ~_paired(used[:, _COARSE], new[:, _COARSE])
 
 
 def _paired(old: np.ndarray, new: np.ndarray) -> np.ndarray:

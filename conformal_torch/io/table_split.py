@@ -36,7 +36,8 @@ class OtherRows:
 class TableSplit:
     """The part that each row of a table plays. A split by time or by key reads the whole table first."""
 
-    def __init__(self, reader: RowReader, others: OtherRows, *, fits: bool) -> None:
+    def __init__(self, reader: RowReader, others: OtherRows, *, fits: bool, fitted_share: float | None = None) -> None:
+        """`fitted_share` says that an earlier random split has fitted the score, on rows that are now left out."""
         timed, keyed = reader.options.time_column is not None, reader.options.split_by is not None
         if timed and others.order == "random":
             raise ValueError("--time-column splits by time, so it does not go with --order random")
@@ -44,8 +45,9 @@ class TableSplit:
         if others.gap and not self.by_time:
             raise ValueError("--gap is a number of rows between parts in time: give --order time or --time-column")
         held, fitting = others.hold_out or 0.0, (others.fit_share or FIT_SHARE) if fits else 0.0
-        self._random, self._name = splitting.Split(held, fitting, others.seed), reader.name
-        self._unasked = bool(held or fitting) and not (self.by_time or keyed or others.order)
+        self._random, self._name = splitting.Split(held, fitted_share or fitting, others.seed), reader.name
+        self._was_fitted = fitted_share is not None
+        self._unasked = bool(held or fitting) and not (self.by_time or keyed or others.order or fitted_share)
         self._errors: dict[Any, list[np.ndarray]] = {}
         self._watched = 0
         self.shards: Iterable[Shard] = reader.shards()
@@ -66,7 +68,9 @@ class TableSplit:
 
     def used(self, positions: np.ndarray) -> np.ndarray:
         """Says which of these rows fit or calibrate."""
-        return ~self.held_out(positions) if self._parts is None else self._parts[positions] <= _CALIBRATE
+        if self._parts is not None:
+            return self._parts[positions] <= _CALIBRATE
+        return ~(self.held_out(positions) | (self._was_fitted and self.fits(torch.from_numpy(positions)).numpy()))
 
     def fits(self, positions: Tensor) -> Tensor:
         """Says which of these rows fit the score."""

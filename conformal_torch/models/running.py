@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -43,7 +44,7 @@ def run_model(
     if problem := staleness(predictor, lambda: recent_fingerprint(model)):
         raise StaleCalibrationError(f"{problem}. Calibrate these weights, or load those that were calibrated")
     if (parameter := next(model.parameters(), None)) is not None:
-        inputs = tuple(_moved(each, parameter.device) for each in inputs)
+        inputs = tuple(_moved(each, parameter) for each in inputs)
     modes = {part: part.training for part in model.modules()}
     try:
         with torch.no_grad():
@@ -58,10 +59,12 @@ def run_model(
         return predictor.predict(outputs, alpha=alpha, features=features, groups=groups, non_empty=non_empty)
 
 
-def _moved(value: Any, device: torch.device) -> Any:
+def _moved(value: Any, like: Tensor) -> Any:
     if isinstance(value, Mapping):
-        return {key: _moved(item, device) for key, item in value.items()}
-    return value.to(device) if isinstance(value, Tensor) else value
+        return {key: _moved(item, like) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        value = torch.tensor(value, dtype=like.dtype if value.dtype.kind == "f" else None, device=like.device)
+    return value.to(like.device) if isinstance(value, Tensor) else value
 
 
 def _takes(model: nn.Module, keywords: Mapping[str, Any]) -> bool:

@@ -95,9 +95,29 @@ def test_the_file_belongs_to_the_best_checkpoint():
 
 
 def test_no_file_is_left_for_a_checkpoint_that_no_validation_saw():
-    with pytest.warns(ct.ConformalWarning, match="was not written"):
+    with pytest.warns(ct.ConformalWarning, match="is as it was before"):
         fitted(Model(), pl.callbacks.ModelCheckpoint(every_n_train_steps=3), path="c.st")
     assert not Path("c.st").exists()
+
+
+def test_a_training_that_ends_between_validations_leaves_the_earlier_file():
+    fitted(Model(), path="c.st")
+    before, run = Path("c.st").read_bytes(), trainer(ConformalCallback(plain_score(), path="c.st"), max_epochs=2)
+    run.fit_loop.epoch_loop.max_steps = 6
+    with pytest.warns(ct.ConformalWarning, match="c.st is as it was before"):
+        run.fit(Model(), loader(TRAIN), loader(label_data(99, 5)))
+    assert Path("c.st").read_bytes() == before
+
+
+def test_dropout_is_seen_in_the_graph_of_the_outputs():
+    model = Model()
+    model.dropout = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.2))
+    conformal, _ = fitted(model)
+    outputs = [model(X), copy.deepcopy(model)(X)]
+    model.eval()
+    for each in outputs:
+        with pytest.raises(ValueError, match="training mode"):
+            conformal.predictor.predict(each)
 
 
 def test_the_level_and_the_names_are_stored_and_are_the_default():

@@ -43,11 +43,15 @@ def test_another_rule_keeps_the_fitted_score(run, logits):
     assert type(ct.load(FILE)) is ct.SelectivePredictor and ct.load(FILE).score.mu.equal(mu) and mu.any()
 
 
-def test_a_table_that_fitted_the_score_is_split_again(run):
-    run("calibrate --data march.csv")
+def test_the_same_table_keeps_its_split_and_a_sorted_one_is_split_again(run):
+    run("calibrate --data march.csv --hold-out 0.2")
     first = ct.load(FILE)
-    assert "fitted again" in run("calibrate --data march.csv --alpha 0.3").err
-    assert (ct.load(FILE).n_calibration, ct.load(FILE).threshold()) == (100, first.threshold(0.3))
+    for alpha in (0.3, 0.4):
+        assert "fitting on" not in run(f"calibrate --data march.csv --alpha {alpha}").err
+        assert (ct.load(FILE).n_calibration, ct.load(FILE).threshold()) == (80, first.threshold(alpha))
+    assert run("evaluate --data march.csv --json").json["rows"] == 40
+    pd.read_csv("march.csv").round(4)[::-1].to_csv("march.csv", index=False)
+    assert "fitted again" in run("calibrate --data march.csv").err
 
 
 def test_the_fitting_file_of_an_earlier_run_is_refused(run):
@@ -86,6 +90,9 @@ def test_training_rows_are_refused_by_their_labels(run, logits, tmp_path):
     values, labels = logits.test
     write_csv(tmp_path / "labels.csv", logit_rows(values * 0, labels[::-1]))
     assert "copies of" in run("calibrate --train labels.csv --data test.csv", status=1).err
+    run("calibrate --train labels.csv --data calibration.csv --score learned")
+    run("calibrate --data calibration.csv --fit-share 0.4")
+    assert "the training rows" in run("calibrate --data test.csv", status=1).err
 
 
 def test_raw_rows_are_stored_only_when_allowed(run):

@@ -118,7 +118,7 @@ def test_fitting_rows_never_calibrate_and_evaluating_used_rows_is_flagged(run):
     [
         lambda table: table.sort_values("pred_heat"),
         lambda table: table.drop(index=200),
-        lambda table: table.round(5),
+        lambda table: table.round(1),
         lambda table: table.round(5).sort_values("target_cool"),
     ],
     ids=["sorted", "one row deleted", "rounded", "rounded and sorted"],
@@ -134,6 +134,12 @@ def test_held_out_rows_are_found_in_a_table_that_was_changed(run, change, with_i
     changed[changed.index.isin(held_out.index)].to_parquet("held_out.parquet", index=False)
     found, expected = (run(f"evaluate --data {name}.parquet --json").json for name in ("all", "held_out"))
     assert (found["rows"], found["coverage"]) == (changed.index.isin(held_out.index).sum(), expected["coverage"])
+
+
+def test_a_table_whose_held_out_rows_cannot_be_told_is_refused(run):
+    run("calibrate --data all.csv --hold-out 0.25")
+    pd.read_csv("all.csv").round(2)[::-1].to_csv("all.csv", index=False)
+    assert "both rounded and reordered" in run("evaluate --data all.csv", status=1).err
 
 
 def test_another_table_with_the_same_ids_is_evaluated_whole(run):

@@ -69,7 +69,7 @@ def trial(rng, path):
     predictor = ct.load(path)
     # What every front end asks of a calibration before it reads a row.
     repr(predictor), predictor.description, predictor.threshold(), Layout.of(predictor)
-    # Parts that do not fit each other may raise anything when they are used, but must not crash, hang or fill the memory.
+    # Parts that do not fit each other may raise anything in use, but must not crash, hang or fill the memory.
     rows = safetensors.torch.load_file(file.with_suffix(".results.safetensors"))
     try:
         region = predictor.predict(rows["preds"], features=rows["features"], groups=GROUPS)
