@@ -92,7 +92,7 @@ def _cut(ranks: np.ndarray, sizes: Mapping[str, float], gap: int, unit: str) -> 
 
 def deal(rows: int, counts: Mapping[str, int], seed: int) -> dict[str, Tensor]:
     """Splits a known number of rows into parts of these sizes, and gives each part's row numbers."""
-    order = torch.randperm(rows, generator=torch.Generator().manual_seed(seed))
+    order = torch.randperm(rows, generator=torch.Generator().manual_seed(seed), device="cpu")
     return dict(zip(counts, order.split(list(counts.values())), strict=True))
 
 

@@ -134,6 +134,8 @@ METHODS = {
     "tuned_local_density": Method(regression_rows, lambda: ct.EllipsoidScore(ct.LocalCovariance("auto"), density=True)),
     "learned_density": Method(regression_rows, lambda: ct.EllipsoidScore(ct.LearnedCovariance(hidden=8), density=True)),
     "predicted_ellipsoid": Method(regression_rows, lambda: ct.EllipsoidScore(ct.PredictedCovariance("std"))),
+    "running_ellipsoid": Method(regression_rows, lambda: ct.EllipsoidScore(ct.RunningCovariance())),
+    "auto_labels": Method(label_rows, lambda: ct.AutoScore("labels"), trains_on_labels=True),
     "box": Method(regression_rows, lambda: ct.CopulaScore()),
     "normalized_box": Method(regression_rows, lambda: ct.CopulaScore(normalized=True)),
     "recall": Method(label_rows, None, "RecallPredictor"),

@@ -37,7 +37,7 @@ def what_the_readme_takes_as_given():
 
 
 MANUAL = ["getting-started", "label-sets", "learned-score", "regression", "rules", "plots", "architecture", "inputs"]
-MANUAL += ["decisions", "hierarchies", "single-label", "over-time"]
+MANUAL += ["decisions", "hierarchies", "single-label", "over-time", "choosing"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in MANUAL)])

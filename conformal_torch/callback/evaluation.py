@@ -106,7 +106,9 @@ def evaluate_levels(
         tally.update(outcomes, rows.groups, p_values)
         if parts := ranks.gather(partial(_sizes, predictor, sample, alpha, settings)):
             sizes = _RegionSizes.join(parts).distinct()
-            tally.update_sizes(sizes.log_size, sizes.exact, sizes.threshold, Outcomes(*torch.zeros(2, len(sizes))))
+            tally.update_sizes(
+                sizes.log_size, sizes.exact, sizes.threshold, Outcomes(*torch.zeros(2, len(sizes), device="cpu"))
+            )
         results.append(tally.result(tested, alpha, predictor.output_names or []))
     return results
 

@@ -106,7 +106,11 @@ class ExtraRows:
         for batch, counted in self._batches(loader, whole=True):
             if (target := place.read(batch)) is None:
                 return None
-            targets.append(compact(self._unsmoothed(target.cpu().index_select(0, torch.arange(len(target))[counted]))))
+            targets.append(
+                compact(
+                    self._unsmoothed(target.cpu().index_select(0, torch.arange(len(target), device="cpu")[counted]))
+                )
+            )
         return targets
 
     def _steps(self, loader: Any, *, whole: bool) -> Iterator[Rows]:
@@ -118,7 +122,7 @@ class ExtraRows:
         numbered = 0
 
         def positions(count: int) -> Tensor:
-            return torch.arange(numbered, numbered + count) * self.ranks.count + self.ranks.rank
+            return torch.arange(numbered, numbered + count, device="cpu") * self.ranks.count + self.ranks.rank
 
         for batch_idx, (batch, counted) in enumerate(self._batches(loader, whole=whole)):
             batch = prepared_batch(trainer, batch, self.dataloader_idx or 0)
@@ -127,7 +131,7 @@ class ExtraRows:
             rows = read_step(step_dict(outputs, batch, self.extract), "validation_step", positions)
             rows = replace(rows, target=self._unsmoothed(rows.target))
             numbered += len(rows)
-            yield rows.take(torch.arange(len(rows))[counted])
+            yield rows.take(torch.arange(len(rows), device="cpu")[counted])
 
     def _unsmoothed(self, target: Tensor) -> Tensor:
         """Counts a smoothed or mixed training label as on from one half. Marks for unknown labels stay."""

@@ -61,7 +61,7 @@ class _Pass:
         if rows is not None and self._collectors:
             self._in_batch(loader, lambda: self._collectors[loader].add(rows))
         elif rows is not None and len(rows):
-            self._waiting[loader].append(rows.take(torch.arange(len(rows))))
+            self._waiting[loader].append(rows.take(torch.arange(len(rows), device="cpu")))
         return None if rows is None else rows.preds
 
     def start_once(self, batch: Any = None, outputs: Any = None) -> None:

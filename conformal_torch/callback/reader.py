@@ -77,7 +77,7 @@ class LoaderReader:
         if cycles(self._loader):
             raise ValueError(f"a CombinedLoader that cycles repeats rows: {_ADD_INDEX.format(step=self._step)}")
         self._numbered += count
-        return torch.arange(self._numbered - count, self._numbered) * self._ranks.count + self._ranks.rank
+        return torch.arange(self._numbered - count, self._numbered, device="cpu") * self._ranks.count + self._ranks.rank
 
     def _order(self) -> tuple[Any, ...] | None:
         sampler = self._sampler

@@ -83,4 +83,4 @@ def read_step(outputs: Any, step: str, positions: Callable[[int], Tensor]) -> Ro
 
 def _digests(target: Tensor) -> Tensor:
     bits = target[..., None].flatten(1).float().contiguous().view(torch.int32)
-    return (bits * shuffled(torch.arange(bits.shape[1]), 1).to(bits.device)).sum(dim=1).cpu()
+    return (bits * shuffled(torch.arange(bits.shape[1], device="cpu"), 1).to(bits.device)).sum(dim=1).cpu()

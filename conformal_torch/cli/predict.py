@@ -65,7 +65,7 @@ def run(arguments: Namespace) -> None:
     with open_rows(arguments.data, from_flags(TableOptions, arguments), known, model, with_truth=False) as reader:
         request = _request(loaded, reader.layout.names if reader else model.names if model else known.names, arguments)
         if reader is None:
-            _write([], _field_types(request, torch.empty(0)), arguments)
+            _write([], _field_types(request, torch.empty(0, device="cpu")), arguments)
             say(f"{name_of(arguments.data)} has no rows")
             return
 
@@ -177,7 +177,9 @@ def _text_rows(model: TextReader, known: Layout, arguments: Namespace) -> Rows:
     ids = [str(number + 1) for number in range(len(texts))]
     preds = model.outputs(texts, known.kind, [f"--text {number}" for number in ids])
     groups = None if arguments.group is None else strings([as_text(arguments.group)] * len(texts))
-    return Rows(keys=torch.arange(len(texts)), ids=strings(ids), preds=preds, groups=groups, texts=strings(texts))
+    return Rows(
+        keys=torch.arange(len(texts), device="cpu"), ids=strings(ids), preds=preds, groups=groups, texts=strings(texts)
+    )
 
 
 def _answers(request: Request, rows: Rows, kept: dict[str, Column], file_format: str, as_json: bool) -> Answers:

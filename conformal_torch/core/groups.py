@@ -51,4 +51,4 @@ def rows_by_group(groups: Array | None, rows: int) -> dict[Group, Tensor]:
     members: dict[Group, list[int]] = defaultdict(list)
     for row, name in enumerate(group_names(groups, rows)):
         members[name].append(row)
-    return {name: torch.tensor(found) for name, found in members.items()}
+    return {name: torch.tensor(found, device="cpu") for name, found in members.items()}

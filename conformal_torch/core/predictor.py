@@ -79,7 +79,7 @@ class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generi
 
     def join_scores(self, batches: Sequence[Tensor]) -> Tensor:
         """The `scores` of several batches as one tensor."""
-        return torch.cat(list(batches)) if len(batches) else torch.empty(0, dtype=torch.float64)
+        return torch.cat(list(batches)) if len(batches) else torch.empty(0, dtype=torch.float64, device="cpu")
 
     def calibrate(
         self, preds: Array, target: Array, *, features: Array | None = None, groups: Array | None = None
@@ -292,7 +292,9 @@ class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generi
         found = self._group_thresholds(self._calibrated(), list(members), alpha)
         if len(found) == 1:  # NumPy takes a tenth of torch's time, which counts when a service asks for one row.
             return torch.from_numpy(found[0].numpy()[None].astype(float).repeat(rows, axis=0))
-        thresholds = torch.empty(rows, *torch.broadcast_shapes(*(each.shape for each in found)), dtype=torch.float64)
+        thresholds = torch.empty(
+            rows, *torch.broadcast_shapes(*(each.shape for each in found)), dtype=torch.float64, device="cpu"
+        )
         for index, threshold in zip(members.values(), found, strict=True):
             thresholds[index] = threshold
         return thresholds

@@ -58,8 +58,8 @@ class Request:
         """Gives the type of each field of a record, by answering no rows. `features` has no rows either."""
         width, nothing = self.n_outputs, strings([])
         shape = (0, width, 2) if self.predictor.score.inputs == "quantiles" else (0, width)
-        preds = torch.empty(shape if width else 0, dtype=torch.float64)
-        rows = Rows(keys=torch.arange(0), ids=nothing, groups=nothing, preds=preds, features=features)
+        preds = torch.empty(shape if width else 0, dtype=torch.float64, device="cpu")
+        rows = Rows(keys=torch.arange(0, device="cpu"), ids=nothing, groups=nothing, preds=preds, features=features)
         return {field: column.type for field, column in self.columns(rows, self.region(rows)).items()}
 
     def records(self, rows: Rows, region: Region) -> list[Record]:

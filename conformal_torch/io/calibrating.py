@@ -68,7 +68,10 @@ class TableCalibration:
             if self._splits:
                 fits = self._split.fits(rows.keys)
                 fitting, rows = rows.take(fits), rows.take(~fits)
-            parts = (rows.take(part).to(reader.device) for part in torch.arange(len(rows)).split(len(reader.first)))
+            parts = (
+                rows.take(part).to(reader.device)
+                for part in torch.arange(len(rows), device="cpu").split(len(reader.first))
+            )
         if self._fits_on_outputs and self._fit_path is not None:
             fitting = self._fitting_rows(self._fit_path)
         if fitting is not None or not score.is_fitted:
@@ -104,7 +107,7 @@ class TableCalibration:
             say(f"fitting on {len(rows):,} rows")
             self._fitted = reuse.row_digests(rows)
         elif train_labels is None:
-            train_labels = torch.zeros(1, len(reader.layout.names))
+            train_labels = torch.zeros(1, len(reader.layout.names), device="cpu")
         fit_score(score, rows and rows.to(reader.device), train_labels)
         if summary := score.fit_summary():
             say(summary)
@@ -178,7 +181,7 @@ class TableCalibration:
 
     def _train_labels(self, path: str) -> Tensor:
         """Reads the labels as sparse `[n, c]`. The model does not run on these rows."""
-        layout, places, texts, rows = self._reader.layout, [torch.empty(2, 0, dtype=torch.int64)], [], 0
+        layout, places, texts, rows = self._reader.layout, [torch.empty(2, 0, dtype=torch.int64, device="cpu")], [], 0
         for batch, labels in self._reader.training_rows(path):
             places.append(torch.from_numpy(np.stack(labels.nonzero()) + np.array([[rows], [0]])))
             rows += len(labels)
@@ -193,8 +196,10 @@ class TableCalibration:
             )
         if texts:
             self._learned["trained"] = SeenRows.of(np.concatenate(texts))
-        ones = torch.ones(indices.shape[1], dtype=torch.uint8)
-        return torch.sparse_coo_tensor(indices, ones, (rows, len(layout.names)), check_invariants=True).coalesce()
+        ones = torch.ones(indices.shape[1], dtype=torch.uint8, device="cpu")
+        return torch.sparse_coo_tensor(
+            indices, ones, (rows, len(layout.names)), check_invariants=True, device="cpu"
+        ).coalesce()
 
 
 def _in_time_order(rows: Rows) -> Rows:

@@ -45,7 +45,7 @@ class RowMetric(Metric):
 
     def _append(self, *columns: Tensor, index: Array | None) -> None:
         rows = len(columns[0])
-        keys = torch.full((rows,), _NO_KEY) if index is None else row_keys(index, rows)
+        keys = torch.full((rows,), _NO_KEY, device="cpu") if index is None else row_keys(index, rows)
         table = torch.stack([keys, *(column.double().view(torch.int64).cpu() for column in columns)], dim=1)
         getattr(self, self._state).append(table.flatten())
 
@@ -60,7 +60,7 @@ class RowMetric(Metric):
 def flat_state(state: Tensor | list[Tensor]) -> Tensor:
     """A `cat` state as one int64 tensor on the CPU. It is a list before syncing, and a tensor after."""
     pieces = state if isinstance(state, list) else [state]
-    return torch.cat([torch.empty(0, dtype=torch.int64), *(piece.cpu() for piece in pieces)])
+    return torch.cat([torch.empty(0, dtype=torch.int64, device="cpu"), *(piece.cpu() for piece in pieces)])
 
 
 def checked_region(region: Region) -> Region:

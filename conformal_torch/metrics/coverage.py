@@ -36,7 +36,7 @@ class Coverage(RowMetric):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.add_state("counts", torch.zeros(2, dtype=torch.int64), dist_reduce_fx="sum")
+        self.add_state("counts", torch.zeros(2, dtype=torch.int64, device="cpu"), dist_reduce_fx="sum")
 
     def update(self, region: Region, target: Array, index: Array | None = None) -> None:
         """Adds `B` rows. Rows with the same `index` (an integer or a string each) count once."""
@@ -83,7 +83,9 @@ class CoverageByGroup(RowMetric):
         outcomes = outcomes_of(region, target)
         names = group_names(groups, len(region))
         key_of = {name: _group_key(name) for name in set(names)}
-        self._append(*outcomes, torch.tensor([key_of[name] for name in names], dtype=torch.float64), index=index)
+        self._append(
+            *outcomes, torch.tensor([key_of[name] for name in names], dtype=torch.float64, device="cpu"), index=index
+        )
         self.name_lines.append(_as_lines(set(key_of)))
 
     def compute(self) -> dict[str, Tensor]:
@@ -136,4 +138,6 @@ def _group_key(name: str) -> int:
 
 
 def _as_lines(names: set[str]) -> Tensor:
-    return torch.tensor(list("".join(f"{json.dumps(name)}\n" for name in sorted(names)).encode()), dtype=torch.int64)
+    return torch.tensor(
+        list("".join(f"{json.dumps(name)}\n" for name in sorted(names)).encode()), dtype=torch.int64, device="cpu"
+    )

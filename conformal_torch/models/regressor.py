@@ -31,8 +31,8 @@ class Perceptron(nn.Module):
         self.network = nn.Sequential(*layers, nn.Linear(widths[-1], len(target_names))).float()
         # In float64, because a column such as a time stamp varies only in digits that float32 lacks.
         for name, columns in (("feature", feature_names), ("target", target_names)):
-            self.register_buffer(f"{name}_median", torch.zeros(len(columns), dtype=torch.float64))
-            self.register_buffer(f"{name}_scale", torch.ones(len(columns), dtype=torch.float64))
+            self.register_buffer(f"{name}_median", torch.zeros(len(columns), dtype=torch.float64, device="cpu"))
+            self.register_buffer(f"{name}_scale", torch.ones(len(columns), dtype=torch.float64, device="cpu"))
 
     def standardize(self, features: Tensor) -> Tensor:
         """float32 `[B, d]`: what the network reads, and the `features` that the score takes."""

@@ -141,7 +141,9 @@ def penalty_matrix(
 def _variances(penalty: Penalty) -> Tensor:
     """The variance of each line of μ, found without making it dense."""
     listed = penalty.starts.diff()
-    values = penalty.values if len(penalty.values) else torch.zeros(len(penalty.others), dtype=torch.float64)
+    values = (
+        penalty.values if len(penalty.values) else torch.zeros(len(penalty.others), dtype=torch.float64, device="cpu")
+    )
     lines = torch.repeat_interleave(listed)
     first, second = (
         (penalty.diagonal**power + penalty.rest**power * (len(penalty) - 1 - listed)).index_add(0, lines, values**power)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -45,7 +46,11 @@ def regions(
     if not isinstance(region, Region):
         raise ValueError(f"region must be what a predictor's predict returns, got {type(region).__name__}")
     limit = whole_number(limit, "limit", 1, None)
-    truth = None if target is None else as_tensor(target, "target")
+    given, matcher = {"target": target}, region._matcher and replace(region._matcher)
+    if matcher is not None:
+        matcher.match(given, len(region))
+        target_names = matcher.names.outputs if target_names is None else target_names
+    truth = None if target is None else as_tensor(given["target"], "target")
     if truth is not None and (truth.shape[:1] != (len(region),) or truth.ndim > 2):
         raise ValueError(f"target has shape {tuple(truth.shape)}, but there are {len(region)} regions")
     if hasattr(region, "__getitem__"):
