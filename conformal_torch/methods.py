@@ -103,7 +103,9 @@ def label_groups(text: str) -> dict[str, Any]:
         except SyntaxError as error:
             raise ValueError(text) from error
     parts = (part.partition("=") for part in text.split(";") if part.strip())
-    lists = {name.strip(): (labels if equals else name).split(",") for name, equals, labels in parts}
+    lists: dict[str, list[str]] = {}
+    for name, equals, labels in parts:
+        lists.setdefault(name.strip(), []).extend((labels if equals else name).split(","))
     return {name: [label.strip() for label in labels if label.strip()] for name, labels in lists.items()}
 
 
@@ -215,7 +217,8 @@ def choose(given: Mapping[str, Any], task: str, kind: str) -> dict[str, Method]:
     for each, takers in flag_takers().items():
         if each.name in given and not set(takers) & set(chosen):
             needs = f"--{'score' if takers[0] in SCORES else 'rule'} {' or '.join(takers)}"
-            raise ValueError(f"{each.option} does not apply to {list(chosen)[-1]}: it needs {needs}")
+            owner = list(chosen)[-1 if takers[0] in SCORES else 0]
+            raise ValueError(f"{each.option} does not apply to {owner}: it needs {needs}")
     if len(wrappers := [WRAPPERS[name].flags[0].option for name in WRAPPERS if name in given]) > 1:
         raise ValueError(f"give {' or '.join(wrappers)}, not both")
     return chosen

@@ -151,4 +151,7 @@ def _summarise(predictor: Predictor, name: str, layout: Layout) -> None:
     what = f"{len(layout.names):,} {'target' if layout.is_regression else 'label'}{'s' * (len(layout.names) != 1)}"
     groups = f" in {len(predictor.group_sizes):,} groups" if predictor.group_sizes else ""
     rows = f"{predictor.n_calibration:,} rows{groups} at alpha {predictor.alpha:g}"
-    say(f"calibrated {name} on {rows}: {layout.kind} for {what}, {some(layout.names)}")
+    flags = methods.flags_of(predictor)
+    others = [f"--{flag.replace('_', '-')}" for flag in methods.WRAPPERS if flag in flags]
+    others += [f"--rule {rule}" for rule in list(methods.RULES)[1:] if flags.get("rule") == rule != name]
+    say(f"calibrated {' with '.join([name, *others])} on {rows}: {layout.kind} for {what}, {some(layout.names)}")

@@ -38,11 +38,11 @@ def rows_needed(alpha: Fraction) -> int:
     return (alpha.denominator - 1) // alpha.numerator  # ⌈1/α⌉ − 1
 
 
-def too_few_rows(sizes: dict[str | None, int], needed: int, alpha: Fraction) -> str:
+def too_few_rows(sizes: dict[str | None, int], needed: int, alpha: Fraction, effect: str | None = None) -> str:
     """Words the warning for groups of these `sizes`, whose regions are everything."""
     need = f"alpha={float(alpha)} needs at least {needed} calibration rows"
     if None in sizes:
-        return f"{need}, but there are {sizes[None]}: every region is the whole space"
+        return f"{need}, but there are {sizes[None]}: {effect or 'every region is the whole space'}"
     named = [f"{group!r} has {size}" for group, size in list(sizes.items())[:_GROUPS_NAMED_IN_A_WARNING]]
     more = f" and {len(sizes) - len(named)} more have too few" if len(sizes) > len(named) else ""
-    return f"{need} in each group, but group {', '.join(named)}{more}: their regions are the whole space"
+    return f"{need} in each group, but group {', '.join(named)}{more}: {effect or 'their regions are the whole space'}"

@@ -94,6 +94,7 @@ class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generi
         """`calibrate`, from `scores` that were computed batch by batch."""
         scores = as_tensor(scores, "scores").to("cpu", torch.float64)
         rows = rows_by_group(groups, count_rows(scores, "scores"))
+        self.score._check_calibration(scores)
         if self.score.drop_missing:
             known = ~scores.isnan() if scores.ndim == 1 else ~scores.isnan().flatten(1).any(dim=1)
             rows = {group: index[known[index]] for group, index in rows.items()}
@@ -307,7 +308,7 @@ class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generi
         sizes = {group: len(calibration.get(group, ())) for group in groups}
         too_small = {group: size for group, size in sizes.items() if size < needed}
         if too_small:
-            warn(too_few_rows(too_small, needed, level))
+            warn(too_few_rows(too_small, needed, level, self.promise.without_rows))
         found = []
         for group in groups:
             threshold = _EVERYTHING if group in too_small else self._known_thresholds.get((group, level))

@@ -49,6 +49,8 @@ class Promise:
     """What `size` counts. None stands for label combinations, or for volume in regression."""
     answer: str | None = None
     """What one row's answer is called. None stands for a set, or for a region in regression."""
+    without_rows: str | None = None
+    """What too few calibration rows lead to, as a clause. None stands for regions that are the whole space."""
 
     def outcomes(self, region: "Region", target: Array) -> Outcomes:
         """Says how each row of `region` fared against its `target`."""

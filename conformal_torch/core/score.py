@@ -132,6 +132,9 @@ class Score(MatchesInputs, Configured, Storable, ABC):
         """Keeps what was learned on `device`, to save a copy on each call, and returns self. Results do not change."""
         return self
 
+    def _check_calibration(self, scores: Tensor) -> None:
+        """Raises if the scores of the calibration rows show that the score does not suit them."""
+
     def _known_names(self) -> Names:
         return self._fitted_names._replace(outputs=self.label_names) if self.label_names else self._fitted_names
 

@@ -1,11 +1,13 @@
 """Tells the files that `predict` wrote, which it may replace, from the user's own."""
 
 import gzip
+import os
 import re
 import zlib
 from pathlib import Path
 
 _HEAD_BYTES = 1 << 20
+_MARK_NS = 314_100  # Windows keeps hundreds of nanoseconds.
 # Fields that stand together in answers, and hardly in anyone's data.
 _SIGNATURES = (
     {"sets", "p_value"},
@@ -24,7 +26,7 @@ _TEXT = re.compile(
 def is_own_output(path: Path) -> bool:
     """Says whether `path` is empty or holds answers as `predict` writes them.
 
-    A queue that a spreadsheet program has saved again holds a person's work, and so is not.
+    A queue that was saved again holds a person's work, and so is not.
     """
     with open(path, "rb") as file:
         head = file.read(_HEAD_BYTES)
@@ -45,8 +47,20 @@ def is_own_output(path: Path) -> bool:
     if text.startswith('{"id": "'):
         return _are_answers(re.findall(r'"(\w+)": ', first_line))
     if text.startswith('"id","') and first_line.endswith('"'):  # Other programs save these names without quotes.
-        return _are_answers(first_line[1:-1].split('","'))
+        fields = first_line[1:-1].split('","')
+        return _are_answers(fields) and ("decision" not in fields or _has_mark(path))
     return not head or bool(_TEXT.match(text))
+
+
+def mark_as_untouched(path: Path) -> None:
+    """Sets the microseconds of a CSV queue's time, which any edit replaces. Its text has no room for a checksum."""
+    status = path.stat()
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns - status.st_mtime_ns % 10**6 + _MARK_NS))
+
+
+def _has_mark(path: Path) -> bool:
+    # A file system that keeps only whole seconds cannot tell, and then the queue counts as edited.
+    return path.stat().st_mtime_ns % 10**6 == _MARK_NS
 
 
 def _are_answers(fields: list[str]) -> bool:

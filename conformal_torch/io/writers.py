@@ -19,6 +19,7 @@ from conformal_torch.core.atomic import replacing
 from conformal_torch.core.columns import Column, records
 from conformal_torch.core.console import say
 from conformal_torch.io.csv_writer import csv_texts
+from conformal_torch.io.own_output import mark_as_untouched
 from conformal_torch.io.spreadsheet_cells import MOST_COLUMNS, MOST_ROWS, Cells, fitted, header, rows_of
 
 _FORMAT_OF_SUFFIX = {"": "jsonl", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
@@ -82,6 +83,8 @@ def write(
             write_xlsx(pieces, temporary, types)
         else:
             _write_text(pieces, temporary, zipped=_is_gzip(path), for_excel=file_format == "csv")
+            if "decision" in types:
+                mark_as_untouched(temporary)
 
 
 def _is_gzip(path: Path) -> bool:

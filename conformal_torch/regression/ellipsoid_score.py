@@ -61,8 +61,8 @@ class EllipsoidScore(RegressionScore, kind="ellipsoid_score"):
     ) -> None:
         if covariance is not None and not isinstance(covariance, Covariance):
             raise ValueError(
-                "covariance must be None, LocalCovariance(), LearnedCovariance() or PredictedCovariance(), "
-                f"got {covariance!r}"
+                "covariance must be None, LocalCovariance(), LearnedCovariance(), PredictedCovariance() or "
+                f"RunningCovariance(), got {covariance!r}"
             )
         self.covariance = GlobalCovariance() if covariance is None else covariance
         self.needs_features: bool = self.covariance.needs_features

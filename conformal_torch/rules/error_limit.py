@@ -24,6 +24,8 @@ _HIGHEST_CONFIDENCE = 0.999999  # The p-values are exact to about a thousandth o
 class ErrorLimitPromise(Promise):
     """A promise that holds for a stated share of calibrations, and not only on average over them."""
 
+    without_rows: str | None = "nothing is decided"
+
     def chance(self, rows: int, calibration_rows: float, alpha: float) -> Chance:
         # The rule pays for its confidence by deciding less, so any higher share is as promised.
         return range_of_chance(rows, float(calibration_rows), alpha)._replace(high=1.0)

@@ -1,6 +1,7 @@
 """Consecutive rows of a table, as ids, texts, labels, groups and numbers."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import cache, cached_property
@@ -289,6 +290,8 @@ class Batch:
 def _written(value: object) -> str:
     if isinstance(value, list | dict):
         return as_text(json.dumps(value, ensure_ascii=False, default=str, skipkeys=True))
+    if isinstance(value, float) and math.isfinite(value) and not value.is_integer():
+        return f"{value:.15g}"  # As many digits as a spreadsheet shows.
     try:
         return as_text(value)
     except CellError:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conformal_torch.core.inputs import Array, as_tensor
+from conformal_torch.core.inputs import Array, as_tensor, refuse_rows
 from conformal_torch.core.score import Score
 from conformal_torch.core.state import State
 from conformal_torch.labelsets.checks import checked_labels, checked_names, dense_or_coo, label_lists
@@ -231,8 +231,8 @@ def _true_parents(base: LabelScore, families: Families, target: Array) -> Tensor
 class HierarchyScore(_ScoreWithParents, kind="hierarchy_score"):
     """Rules out every combination that has a child without its parent, where the model has outputs for both.
 
-    Such a combination scores inf, and `fit` refuses true labels that are one. Any other is scored by `base`, on its
-    most specific labels. The search stays exact.
+    Such a combination scores inf, and fitting and calibrating refuse true labels that are one. Any other is scored by
+    `base`, on its most specific labels. The search stays exact.
 
     Args:
         base: an `InteractionScore` or a `LearnedInteractionScore`, with the model's `label_names` and `inputs`. `fit`
@@ -256,6 +256,10 @@ class HierarchyScore(_ScoreWithParents, kind="hierarchy_score"):
     def _arrange(self, labels: list[str]) -> None:
         self._tree, self._labels = Tree.of(self.parents, labels), labels
         self._interactions: Interactions | None = None
+
+    def _check_calibration(self, scores: Tensor) -> None:
+        if scores.ndim == 1:
+            refuse_rows(scores.isposinf(), "a true label lacks its parent", "add the parents, or mend the hierarchy")
 
     def _inner_cells(self, cells: np.ndarray, name: str) -> tuple[np.ndarray, list[str]]:
         self._tree.refuse_orphans(cells, name)
