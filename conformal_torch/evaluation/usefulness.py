@@ -122,19 +122,20 @@ def usefulness_of(tally: "Tally", alpha: float, names: list[str]) -> Usefulness 
 def _count_labels(tally: "Tally", score: Any, rows: Rows) -> None:
     if hasattr(score, "label_probabilities"):
         judge = score.region(rows.preds, math.inf, features=rows.features)
-        found = judge.label_probabilities()
-        best, chance = found.best.cpu(), found.best_probability.cpu()
+        # The best score ranks rows almost as well as `label_probabilities`, which takes 10 to 40 times as long.
+        best, lowest = (each.cpu() for each in judge._best_guess())
+        sureness = -(1e6 * lowest).asinh()
         labels = true_labels(judge, rows.target, best)
-        truth, known = labels.on.cpu(), labels.mask(torch.ones_like(chance), 0.0)
+        truth, known = labels.on.cpu(), labels.mask(torch.ones_like(sureness), 0.0)
     else:  # The labels are judged one by one.
         outputs, truth = outputs_of(score, rows.preds), rows.target.cpu() == 1
-        best, chance = outputs > 0.5, torch.maximum(outputs, 1 - outputs).prod(dim=1)
+        best, sureness = outputs > 0.5, torch.maximum(outputs, 1 - outputs).prod(dim=1).logit(1e-12)
         known = (truth | (rows.target.cpu() == 0)).all(dim=1).double()
     right, keys = (best == truth).all(dim=1), _combination_keys(truth)
     for row, others in enumerate(() if rows.other_labels is None else rows.other_labels):
         if others:  # It is on no list of the model's labels, so it gets a key of its own.
             right[row], keys[row] = False, -1 - int(rows.keys[row])
-    tally.count("guess", (20 * chance.logit(1e-12)).round().long(), Outcomes(right.double(), known))
+    tally.count("guess", (20 * sureness).round().long(), Outcomes(right.double(), known))
     listed = rows.keys < LISTED_ROWS
     tally.count("combination", keys[listed], Outcomes(known[listed], known[listed]))
 

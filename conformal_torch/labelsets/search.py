@@ -142,6 +142,14 @@ class Search(ABC):
         """An upper bound on the log of the sum of exp(−score) over all combinations, as float64 `[B]`."""
         return torch.full((len(self),), math.inf, dtype=torch.float64, device="cpu")
 
+    def best_guess(self, effort: Effort) -> tuple[Tensor, Tensor]:
+        """Each row's best combination as bool `[B, c]`, and its score, which is lower where the model is surer."""
+        listing = self.members(torch.from_numpy(np.full(len(self), math.inf)), 1, "auto", effort)
+        starts, labels, scores = listing.rows(np.arange(len(self)))
+        best = np.zeros((len(self), self.n_labels), dtype=bool)
+        best[np.arange(len(self)).repeat(np.diff(starts)), labels] = True
+        return torch.from_numpy(best), torch.from_numpy(scores)
+
     def label_probabilities(self, limit: int, effort: Effort) -> LabelProbabilities:
         """Normalises exp(−score) over each row's `limit` best combinations."""
         listing = self.members(torch.from_numpy(np.full(len(self), math.inf)), limit, "auto", effort)

@@ -239,6 +239,10 @@ class LabelSets(Region):
     def _here(self, result: Tensor) -> Tensor:
         return result if self.threshold.is_cpu else result.to(self.threshold.device)
 
+    def _best_guess(self) -> Iterator[Tensor]:
+        effort = self._effort(None, None, _steps_for(1))
+        return self._joined([sets._search.best_guess(effort) for sets in self._parts(effort, 1)])
+
     def _joined(self, parts: Sequence[tuple[Tensor, ...]]) -> Iterator[Tensor]:
         return map(self._here, parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True)))
 

@@ -127,6 +127,11 @@ class TreeSearch(Search):
     def log_mass_bound(self, effort: Effort) -> Tensor:
         return self.tips.log_mass_bound(effort)
 
+    def best_guess(self, effort: Effort) -> tuple[Tensor, Tensor]:
+        if isinstance(self.tips, AdaptiveSearch):
+            return replace(self, tips=self.tips.plain).best_guess(effort)
+        return super().best_guess(effort)
+
     def label_probabilities(self, limit: int, effort: Effort) -> LabelProbabilities:
         if isinstance(self.tips, AdaptiveSearch):  # Only the plain scores are log probabilities.
             return replace(self, tips=self.tips.plain).label_probabilities(limit, effort)

@@ -99,6 +99,9 @@ class AdaptiveSearch(Search):
         on, off = (torch.from_numpy(_rescaled(each, self.best[:, None])) for each in bounds)
         return Minima(on, off, found.complete)
 
+    def best_guess(self, effort: Effort) -> tuple[Tensor, Tensor]:
+        return self.plain.best_guess(effort)
+
     def label_probabilities(self, limit: int, effort: Effort) -> LabelProbabilities:
         return self.plain.label_probabilities(limit, effort)  # Only the plain scores are log probabilities.
 
