@@ -3,7 +3,9 @@
 import sys
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ from benchmarks.data import data_folder
 from conformal_torch.core.dependence import depends_on_neighbors
 
 REGRESSION = ("etth1", "rf1", "bias_correction")
-SCORES = {
+SCORES: dict[str, Any] = {
     "ellipsoid": lambda: ct.EllipsoidScore(),
     "running": lambda: ct.EllipsoidScore(ct.RunningCovariance()),
     "box": lambda: ct.CopulaScore(),
@@ -34,34 +36,34 @@ class Stream:
     train: torch.Tensor | None = None
 
     @classmethod
-    def read(cls, name):
+    def read(cls, name: str) -> "Stream":
         file, labelled = np.load(data_folder() / "streams" / f"{name}.npz"), name == "asrs"
         parts = ("tune" if labelled else "fit", "calibration", "stream")
         keys = ("logits", "labels") if labelled else ("preds", "target")
         preds, target = ([torch.from_numpy(file[f"{part}_{key}"]) for part in parts] for key in keys)
-        more = (ASRS_DELAY, torch.from_numpy(file["train_labels"])) if labelled else (int(file["delay"]),)
+        more: Any = (ASRS_DELAY, torch.from_numpy(file["train_labels"])) if labelled else (int(file["delay"]),)
         return cls(torch.cat(preds), torch.cat(target), len(preds[0]), len(preds[0]) + len(preds[1]), *more)
 
-    def shuffled(self, seed):
+    def shuffled(self, seed: int) -> "Stream":
         order = torch.randperm(len(self.preds), generator=torch.Generator().manual_seed(seed))
         return replace(self, preds=self.preds[order], target=self.target[order])
 
-    def fitted(self, score):
+    def fitted(self, score: Any) -> Any:
         if not score.learns_from_preds:
             return score.fit(target=self.train)
         return score.fit(preds=self.preds[: self.n_fit], target=self.target[: self.n_fit], train_target=self.train)
 
     @property
-    def calibration(self):
+    def calibration(self) -> Any:
         return self.preds[self.n_fit : self.start], self.target[self.n_fit : self.start]
 
     @property
-    def later(self):
+    def later(self) -> Any:
         return self.preds[self.start :], self.target[self.start :]
 
-    def follow(self, online, batch=1):
+    def follow(self, online: Any, batch: int = 1) -> Iterator[Any]:
         """Yields each batch's regions and targets. A row's label arrives `delay` rows after the row."""
-        waiting = deque()
+        waiting: deque[Any] = deque()
         for preds, target in zip(*(each.split(batch) for each in self.later), strict=True):
             waiting.append((online.predict(preds), target))
             yield waiting[-1]
@@ -69,36 +71,36 @@ class Stream:
                 online.update(*waiting.popleft())
 
 
-def cases():
+def cases() -> Iterator[tuple[str, str, Any]]:
     yield from ((name, kind, make()) for name in REGRESSION for kind, make in SCORES.items())
     yield "asrs", "interaction", ct.InteractionScore()
     yield "asrs", "learned", ct.LearnedInteractionScore()
 
 
-def summary(pairs, volumes):
+def summary(pairs: list[Any], volumes: bool) -> str:
     covered = torch.cat([region.contains(target) for region, target in pairs]).double()
     assert all(region.threshold.isfinite().all() for region, _ in pairs)
     volume = f" / {torch.cat([region.log_size() for region, _ in pairs]).mean():.2f}" if volumes else ""
     return f"{covered.mean():.3f} / {covered.unfold(0, 300, 1).mean(dim=1).min():.2f}{volume}"
 
 
-def compare(name, kind, stream, score, volumes):
+def compare(name: str, kind: str, stream: Stream, score: Any, volumes: bool) -> None:
     stream.fitted(score)
     split = ct.ConformalPredictor(score).calibrate(*stream.calibration).predict(stream.later[0])
     pairs = list(stream.follow(ct.OnlinePredictor(score).calibrate(*stream.calibration)))
     print(f"{name:16}{kind:12}{summary([(split, stream.later[1])], volumes):26}{summary(pairs, volumes)}")
 
 
-def streams():
+def streams() -> None:
     print("coverage / worst 300 rows / mean log volume: split, then online")
     for name, kind, score in cases():
         compare(name, kind, Stream.read(name), score, name in REGRESSION)
 
 
-def shuffled(shuffles=3):
+def shuffled(shuffles: int = 3) -> None:
     print(f"median online size / median split size on shuffled rows, in batches of 25; {shuffles} shuffles")
     for name, kind, score in cases():
-        ratios = []
+        ratios: Any = []
         for seed in range(shuffles):
             stream = Stream.read(name).shuffled(seed)
             stream.fitted(score)
@@ -125,7 +127,7 @@ def shuffled(shuffles=3):
         )
 
 
-def alarm(shuffles=300):
+def alarm(shuffles: int = 300) -> None:
     stream = Stream.read("asrs")
     score = stream.fitted(ct.InteractionScore())
     for kept, title in ((2, "with labels"), (1, "without")):
@@ -137,7 +139,7 @@ def alarm(shuffles=300):
         print(f"{title:12} alarm at row {monitor.alarm_row}; {false} false alarms in {shuffles} shuffles")
 
 
-def speed(rows=1000):
+def speed(rows: int = 1000) -> None:
     print("CPU time of one row: plain predict, online predict and update, ratio")
     for name, kind, score in cases():
         stream = Stream.read(name)
@@ -158,22 +160,22 @@ def speed(rows=1000):
         print(f"{name:16}{kind:12}{1e6 * plain / rows:5.0f} µs {1e6 * both / rows:5.0f} µs {both / plain:5.1f}")
 
 
-def autoregression(rows, memory, random, columns=2):
+def autoregression(rows: int, memory: float, random: np.random.Generator, columns: int = 2) -> np.ndarray:
     return lfilter([(1 - memory**2) ** 0.5], [1, -memory], random.normal(size=(rows + 500, columns)), axis=0)[500:]
 
 
-def unseen():
+def unseen() -> None:
     print("streams that played no part in choosing the steps: split, then online")
     file = np.load(data_folder() / "logits" / "reuters.npz")
-    parts = [
+    parts: Any = [
         torch.cat([torch.from_numpy(file[f"{part}_{key}"]) for part in ("tune", "calibration", "later")])
         for key in ("logits", "labels")
     ]
-    found = [
+    found: list[Any] = [
         (
             "reuters",
             ct.InteractionScore(),
-            Stream(*parts, 675, 1350, ASRS_DELAY, torch.from_numpy(file["train_labels"])),
+            Stream(parts[0], parts[1], 675, 1350, ASRS_DELAY, torch.from_numpy(file["train_labels"])),
         )
     ]
     random, later = np.random.default_rng(2024), np.arange(-2000, 3000).clip(0)[:, None]
@@ -189,7 +191,7 @@ def unseen():
         compare(name, "", stream, score, volumes=False)
 
 
-def steady(runs=100):
+def steady(runs: int = 100) -> None:
     print(f"stationary AR(1) errors, 1,000 calibration and 2,000 later rows; findings in {runs} runs")
     preds = torch.zeros(2000, 2)
     for memory in 0, 0.5, 0.9, 0.97:
@@ -203,19 +205,22 @@ def steady(runs=100):
         print(f"lag-1 correlation {memory:<5} below level {found[0]}, else a bad period {found[1]}, alarm {found[2]}")
 
 
-def dependence(tables=10_000):
+def dependence(tables: int = 10_000) -> None:
     print(f"exchangeable tables that are called dependent, of {tables:,} in each line")
     random = np.random.default_rng(0)
-    for name, draw in {
-        "normal": lambda shape: random.normal(size=shape),
+    draws: dict[str, Any] = {
+        "normal": random.standard_normal,
         "Cauchy": random.standard_cauchy,
         "rare labels": lambda shape: random.random(shape) < 0.02,
-    }.items():
+    }
+    for name, draw in draws.items():
         for shape in (40, 1), (130, 3), (300, 1), (700, 2):
             print(f"{name:12}{shape!s:10}{sum(depends_on_neighbors(draw(shape)) for _ in range(tables))}")
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (streams, unseen, shuffled, alarm, speed, steady, dependence)}
+    parts: dict[str, Any] = {
+        each.__name__: each for each in (streams, unseen, shuffled, alarm, speed, steady, dependence)
+    }
     for part in sys.argv[1:] or parts:
         parts[part]()

@@ -15,7 +15,7 @@ from conformal_torch.cli.shards import world_size
 from conformal_torch.core.columns import AnswerOptions, finite
 from conformal_torch.core.console import printable, say, some
 from conformal_torch.core.request import Request
-from conformal_torch.core.rows import Rows
+from conformal_torch.core.rows import Rows, strings
 from conformal_torch.core.storage import save
 from conformal_torch.evaluation.other_labels import has_other_labels
 from conformal_torch.evaluation.sizes import SizeDistribution, size_text
@@ -118,7 +118,7 @@ def _count(online: OnlinePredictor, labelled: LabelledRows) -> Progress:
                 "these rows have no tickets, so they are taken as answered since the last update. For older answers, "
                 "give --answers with what predict wrote"
             )
-        tickets = online.tickets(_request(online).region(rows))
+        tickets = strings(online.tickets(_request(online).region(rows)))
     elif (early := tickets == "").any():
         say(f"{early.sum():,} rows have no ticket, so they are taken as answered before the first update")
         first = online.as_calibrated()

@@ -81,7 +81,7 @@ class Tally:
         """Adds outcomes under `split`, by one key for each or by one key for all."""
         value, weight = (each.cpu().numpy() for each in outcomes)
         if isinstance(keys, str):
-            sums = [len(value), np.count_nonzero(weight > 0), weight.sum(), (weight * value).sum()]
+            sums: list[Any] = [len(value), np.count_nonzero(weight > 0), weight.sum(), (weight * value).sum()]
             self._add(split, [(keys, list(map(float, sums)))] if len(value) else [])
             return
         keys = np.broadcast_to(keys.cpu() if isinstance(keys, Tensor) else keys, value.shape)
@@ -118,7 +118,8 @@ class Tally:
     def from_json(cls, values: dict[str, Any]) -> Self:
         """Rebuilds the tally that gave `to_json`."""
         sums = {split: dict(items) for split, items in values["sums"].items()}
-        return cls(**values | {"sums": sums, "timeline": Timeline.from_json(values["timeline"])})
+        rebuilt: dict[str, Any] = {"sums": sums, "timeline": Timeline.from_json(values["timeline"])}
+        return cls(**values | rebuilt)
 
     def result(self, predictor: Predictor, alpha: float, names: list[str]) -> Evaluation:
         """Computes the numbers for rows that were held against `predictor` at level `alpha`."""
@@ -162,7 +163,7 @@ class Tally:
             dependence=dependence,
             bad_period=self.timeline.bad_period(alpha, dependence),
             by_period=self.timeline.periods(min(_PERIODS, max(whole.rows // _FEWEST_IN_A_PERIOD, 1))),
-            drift=self.alarm and self.alarm.result(names, of_curve),
+            drift=self.alarm.result(names, of_curve) if self.alarm else None,
             usefulness=usefulness_of(self, alpha, names),
             other_labels={name: -rows for rows, name in others[:_OTHER_LABELS_LISTED]},
             side_shares=[_side_share(key, sums, dependence) for key, sums in self.sums.get("side", {}).items()],

@@ -110,12 +110,12 @@ def summary_of(result: "Evaluation") -> str:
     ]
     shares = (("Empty", size.empty), ("Estimated", size.estimated))
     lines += [(title, f"{share:.1%} of rows") for title, share in shares if share]
-    lines += [(title, text) for title, text in _findings(result) if text]
+    lines += [(title, str(text)) for title, text in _findings(result) if text]
     lines += _worst("Worst groups", result.by_group) + _worst("Worst labels", result.by_label)
     return "\n".join(f"{title:<14}{text}" for title, text in lines)
 
 
-def _findings(result: "Evaluation") -> list[tuple[str, str | None]]:
+def _findings(result: "Evaluation") -> list[tuple[str, object]]:
     period, replay, useful = result.bad_period, result.replay, result.usefulness
     late = replay and f", with labels {replay.delay:,} rows late"
     dependent = f"{result.dependence:.1f} neighbouring rows count as one in the intervals"

@@ -47,6 +47,9 @@ class DriftMonitor(MatchesInputs, Configured, Storable, kind="drift_monitor"):
     (True, 'heat')
     """
 
+    score: Score
+    names: list[str] | None
+
     def __init__(
         self, score: Score, false_alarm: float = 0.01, *, names: Sequence[str] | None = None, seed: int = 0
     ) -> None:

@@ -94,7 +94,7 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
                 f"a {type(predictor).__name__} cannot be updated, because it has no single threshold of coverage to "
                 "move: calibrate it again on recent rows"
             )
-        online = cls(predictor.score)
+        online = cls(cast(Any, predictor.score))
         vars(online).update(vars(predictor), metadata=copy.deepcopy(predictor.metadata))
         return online._start()
 
