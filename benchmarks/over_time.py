@@ -144,9 +144,8 @@ def speed(rows: int = 1000) -> None:
     for name, kind, score in cases():
         stream = Stream.read(name)
         stream.fitted(score)
-        split, online = (
-            rule(score).calibrate(*stream.calibration) for rule in (ct.ConformalPredictor, ct.OnlinePredictor)
-        )
+        split = ct.ConformalPredictor(score).calibrate(*stream.calibration)
+        online = ct.OnlinePredictor(score).calibrate(*stream.calibration)
         single = list(zip(*(each[:rows].split(1) for each in stream.later), strict=True))
         plain = both = 0.0
         for first in range(0, rows, 50):  # In turns, so that both meet the same load on the machine.

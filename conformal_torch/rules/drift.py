@@ -49,6 +49,9 @@ class DriftMonitor(MatchesInputs, Configured, Storable, kind="drift_monitor"):
 
     score: Score
     names: list[str] | None
+    false_alarm: float
+    seed: int
+    _fit_count: int
 
     def __init__(
         self, score: Score, false_alarm: float = 0.01, *, names: Sequence[str] | None = None, seed: int = 0
