@@ -83,3 +83,28 @@ def test_other_values_are_refused_even_with_drop_missing():
     for target in (2 * LABELS, (255 * LABELS).astype(np.uint8)):
         with pytest.raises(ValueError, match="other than 0 and 1"):
             calibrated(target=target, drop_missing=True)
+
+
+RULES = {
+    "learned": lambda **settings: ct.ConformalPredictor(ct.LearnedInteractionScore(**settings)),
+    "selective": lambda **settings: ct.SelectivePredictor(ct.InteractionScore(**settings)),
+    "precision": lambda **settings: ct.PrecisionPredictor(ct.InteractionScore(**settings)),
+    "recall": lambda **settings: ct.RecallPredictor(**settings),
+    "binary relevance": lambda **settings: ct.BinaryRelevancePredictor(**settings),
+}
+
+
+@pytest.mark.filterwarnings("ignore::conformal_torch.ConformalWarning")
+@pytest.mark.parametrize("make", RULES.values(), ids=RULES)
+def test_every_label_rule_has_these_checks(make):
+    target = np.where(np.arange(300)[:, None] % 4 == 0, -100, LABELS)
+    strict, lenient = make(), make(drop_missing=True)
+    strict.score.fit(preds=LOGITS[:100], target=LABELS[:100])
+    lenient.score.fit(preds=LOGITS[:100], target=target[:100])
+    with pytest.raises(ValueError, match="look like probabilities"):
+        strict.calibrate(PROBABILITIES[100:], LABELS[100:])
+    with pytest.raises(ValueError, match="drop_missing=True"):
+        strict.calibrate(LOGITS[100:], target[100:])
+    assert lenient.calibrate(LOGITS[100:], target[100:]).n_calibration == 150
+    with pytest.raises(ValueError, match="look like probabilities"):
+        lenient.predict(PROBABILITIES)
