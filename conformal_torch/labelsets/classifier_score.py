@@ -44,13 +44,13 @@ class ClassifierScore(Score):
         settings = super().settings
         return settings | {"inputs": self.stated_inputs} if "inputs" in settings else settings
 
-    def checked_outputs(self, preds: Array, n_labels: int, *, copy: bool = False) -> Tensor:
-        """Returns `preds` as contiguous float32 or float64 `[B, c]` on the CPU."""
-        return checked_outputs(preds, n_labels, self.stated_inputs, copy=copy)
+    def checked_outputs(self, given: Array, n_labels: int, *, copy: bool = False) -> Tensor:
+        """Returns `preds` that are already matched as contiguous float32 or float64 `[B, c]` on the CPU."""
+        return checked_outputs(given, n_labels, self.stated_inputs, copy=copy)
 
-    def checked_labels(self, target: Array, rows: int, n_labels: int) -> Labels:
-        """Returns `target` as bools, with the rows that have an unknown label if those may be left out."""
-        return checked_labels(target, rows, n_labels, drop_missing=self.drop_missing)
+    def checked_labels(self, given: Array, rows: int, n_labels: int) -> Labels:
+        """Returns a matched `target` as bools, with the rows that have an unknown label if those may be left out."""
+        return checked_labels(given, rows, n_labels, drop_missing=self.drop_missing)
 
     def shared_state(self) -> State:
         """The three arguments, for a subclass's `state`."""

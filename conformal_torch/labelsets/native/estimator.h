@@ -64,6 +64,8 @@ class Estimator {
   static constexpr int kCorrections = 5;
   // Above this standard error a few runs outweigh the rest, and rarer ones that outweigh those are likely.
   static constexpr double kUnreliableError = 0.2;
+  // Among many modes, the rare runs that find the most are often missing from so few, whose spread is then too small.
+  static constexpr double kAllowanceForSkew = 2;
   // The bold look ahead can miss whole clusters, so it is kept only if its mean log size leads by this much.
   static constexpr double kLeadOfCaution = 0.1;
 
@@ -185,7 +187,8 @@ class Estimator {
     const LogSize annealed = combine_runs();
     if (!unreliable) return better(estimate, annealed);
     // Here only annealing can vouch for an error, and only if no other sampler found clearly more than it did.
-    return clearly_more(estimate, annealed) || annealed.value == -INFINITY ? bound : annealed;
+    if (clearly_more(estimate, annealed) || annealed.value == -INFINITY) return bound;
+    return {annealed.value, false, kAllowanceForSkew * annealed.standard_error};
   }
 
   LogSize combine_runs() const {
