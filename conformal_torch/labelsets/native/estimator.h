@@ -166,7 +166,8 @@ class Estimator {
     if (other.value == -INFINITY) return one;
     const double ratio = std::exp(other.value - one.value);
     // An error above 1 is the lead of one run over all others, and does not say that the part may be so much larger.
-    const double error = std::hypot(one.standard_error, ratio * std::min(other.standard_error, 1.0)) / (1 + ratio);
+    // The errors add up in full, because parts that have so few runs all tend to fall short.
+    const double error = (one.standard_error + ratio * std::min(other.standard_error, 1.0)) / (1 + ratio);
     return {one.value + std::log1p(ratio), false, error};
   }
 
