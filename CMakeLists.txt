@@ -17,6 +17,10 @@ function(add_extension package name)
     # Without implicit fused multiply-adds, every processor computes the same scores to the last bit.
     target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
   endif()
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 16 AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    # Clang compiles a function's clones after it has resolved these aliases, and so leaves their constructors undefined.
+    target_compile_options(${name} PRIVATE "SHELL:-Xclang -mno-constructor-aliases" -DCONFORMAL_NO_CONSTRUCTOR_ALIASES)
+  endif()
   install(TARGETS ${name} LIBRARY DESTINATION conformal_torch/${package} COMPONENT ${name})
 endfunction()
 

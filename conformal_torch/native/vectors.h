@@ -12,8 +12,8 @@
 // Clang takes neither a template nor `flatten` there, so what such a function calls is marked CONFORMAL_INLINED.
 #if !defined(CONFORMAL_VECTOR_TYPES) || !defined(__x86_64__) || !defined(__GLIBC__)
 #define CONFORMAL_VECTORISED
-#elif __clang_major__ > 14 && __clang_major__ < 19
-// These releases compile the clones of an inline function too late to compile what those call, so linking would fail.
+#elif __clang_major__ > 14 && !defined(CONFORMAL_NO_CONSTRUCTOR_ALIASES)
+// The clones would not link without the option that CMakeLists.txt gives along with this macro.
 #define CONFORMAL_VECTORISED
 #elif defined(__clang__)
 #define CONFORMAL_VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
