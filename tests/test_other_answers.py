@@ -109,3 +109,11 @@ def test_the_command_rules_out_a_child_without_its_parent(command):
 )
 def test_the_command_names_what_is_wrong_with_a_hierarchy(command, flags, parents, message):
     assert message in command(f"calibrate --data calibration.csv {flags}", parents)
+
+
+def test_calibration_rows_that_break_the_hierarchy_are_refused():
+    score = ct.HierarchyScore(
+        ct.InteractionScore(mu=torch.zeros(2, 2), label_names=["animal", "cat"]), {"cat": "animal"}
+    )
+    with pytest.raises(ValueError, match="lacks its parent in 5 of 10 rows"):
+        ct.ConformalPredictor(score.fit(target=[[1, 1]])).calibrate(torch.zeros(10, 2), [[0, 1], [1, 1]] * 5)

@@ -203,3 +203,13 @@ def test_answers_are_told_from_data_and_from_a_persons_work(run, sharp, method):
         assert not is_own_output(Path(name)), name
     assert "left alone" in run(f"predict --data {data} -o a.xlsx", status=1).err
     run(f"predict --data {data} -o a.xlsx --force")
+
+
+def test_a_csv_queue_that_was_edited_as_text_is_not_replaced(run, sharp):
+    run("calibrate --data calibration.csv --rule selective")
+    for _ in range(2):
+        run("predict --data new.csv -o queue.csv")
+    edited = Path("queue.csv").read_text().replace('"review"', '"done"')
+    Path("queue.csv").write_text(edited)
+    assert "--force" in run("predict --data new.csv -o queue.csv", status=1).err
+    assert Path("queue.csv").read_text() == edited
