@@ -6,7 +6,7 @@ import torch
 from pytorch_lightning import Trainer
 
 from conformal_torch.callback.lightning_internals import running_loaders
-from conformal_torch.callback.reader import dropped_rows
+from conformal_torch.callback.reader import dropped_rows, reweights_rows
 from conformal_torch.callback.roles import Roles
 from conformal_torch.callback.settings import Settings
 from conformal_torch.callback.shared_rows import shared_with_other_roles
@@ -32,6 +32,11 @@ def loader_fault(trainer: Trainer, roles: Roles) -> str | None:
     """Words what the loaders themselves show to be wrong."""
     if cause := dropped_rows(running_loaders(trainer)[roles.calibration]):
         return first_rows_only(f"in validation loader {roles.calibration}, {cause}")
+    if reweights_rows(running_loaders(trainer)[roles.calibration]):
+        return (
+            f"validation loader {roles.calibration} draws some rows more often than others, so they are unlike the "
+            "rows to come: calibrate without a WeightedRandomSampler"
+        )
     return shared_with_other_roles(trainer, roles)
 
 

@@ -12,6 +12,7 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SubsetRandomSampler,
+    WeightedRandomSampler,
 )
 
 from conformal_torch.callback.lightning_internals import cycles, wrapped_sampler
@@ -107,11 +108,21 @@ def dropped_rows(loader: Any) -> str | None:
     return f"drop_last=True leaves out the last {dropped} rows" if dropped > _HARMLESS_SHARE * rows * ranks else None
 
 
+def reweights_rows(loader: Any) -> bool:
+    """Says whether a loader draws its rows with unequal weights, as one that balances classes does."""
+    sampler = _own_sampler(loader)
+    return isinstance(sampler, WeightedRandomSampler) and len(sampler.weights[sampler.weights > 0].unique()) > 1
+
+
 def _shuffles(loader: Any) -> bool:
+    sampler = _own_sampler(loader)
+    return sampler.shuffle if isinstance(sampler, DistributedSampler) else type(sampler) in _SHUFFLING
+
+
+def _own_sampler(loader: Any) -> Any:
+    """Gives the user's sampler, also from inside Lightning's distributed one."""
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-    if isinstance(sampler, DistributedSampler):
-        return sampler.shuffle or type(wrapped_sampler(sampler)[0]) in _SHUFFLING
-    return type(sampler) in _SHUFFLING
+    return (isinstance(sampler, DistributedSampler) and wrapped_sampler(sampler)[0]) or sampler
 
 
 def _strided_sampler(loader: Any, ranks: Ranks) -> Any:

@@ -192,11 +192,6 @@ class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generi
         """Whether each group has a threshold of its own."""
         return None not in self._calibrated()
 
-    @property
-    def description(self) -> str:
-        """The method in a few words."""
-        return type(self).__name__
-
     def to(self, device: torch.device | str) -> Self:
         """Keeps what the score learned on `device`, and returns self. Results are always on the input's device."""
         self.score.to(as_device(device))

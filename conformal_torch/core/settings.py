@@ -16,6 +16,11 @@ class Configured:
         """The arguments of the constructor, read from the attributes of the same names."""
         return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters if hasattr(self, name)}
 
+    @property
+    def description(self) -> str:
+        """The method in a few words."""
+        return type(self).__name__
+
     def changed_settings(self) -> dict[str, Any]:
         """The settings that differ from their defaults."""
         parameters = inspect.signature(type(self)).parameters

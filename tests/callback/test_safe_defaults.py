@@ -180,6 +180,12 @@ def test_a_debugging_run_trains_and_gives_no_calibration(options):
         assert run.test(model, loader(VALIDATION), verbose=False) == [{}]
 
 
+def test_rows_that_a_sampler_balances_do_not_calibrate():
+    balanced = torch.utils.data.WeightedRandomSampler(1 + VALIDATION.tensors[1][:, 0], 100)
+    with pytest.raises(ValueError, match="WeightedRandomSampler"):
+        trainer(ConformalCallback(plain_score())).validate(Model(), loader(VALIDATION, sampler=balanced))
+
+
 def test_the_first_batches_of_shuffled_rows_calibrate():
     conformal = ConformalCallback(plain_score())
     trainer(conformal, limit_val_batches=1).validate(Model(), loader(VALIDATION, shuffle=True), verbose=False)
