@@ -66,6 +66,7 @@ def load_calibrated(options: ModelOptions) -> Calibrated:
     if predictor.needs_several_models:
         raise ValueError(f"{path} is cross-conformal and needs the outputs of every fold's model: use it from Python")
     if options.model is None:
+        _name_exported_features(predictor, path.parent)
         if predictor.fingerprint is not None:
             warn(f"{path} belongs to one model's weights, and nothing checks that the saved outputs are that model's")
         return Calibrated(path, predictor)
@@ -83,6 +84,16 @@ def load_calibrated(options: ModelOptions) -> Calibrated:
     if problem:
         warn(f"{path} is stale: {problem}, so the coverage guarantee does not hold")
     return Calibrated(path, predictor, model, bool(problem))
+
+
+def _name_exported_features(predictor: Predictor, folder: Path) -> None:
+    """Lets a regressor that version 0.2 exported read its own splits. Only its config has the features' names."""
+    if predictor.fingerprint is None or predictor.feature_names or not is_regressor_folder(str(folder)):
+        return
+    model = TableModel(str(folder), torch.device("cpu"))
+    if predictor.score.needs_features is not False and not staleness(predictor, lambda: fingerprint(model.module)):
+        # With a capital, a name matches feature_x but not the raw column x, which holds other values.
+        predictor.feature_names = [f"Feature_{name}" for name in model.input_names]
 
 
 def _published(options: ModelOptions, missing: Path) -> Path:

@@ -18,6 +18,7 @@ import torch
 import conformal_torch as ct
 from conformal_torch.cli import main
 from conformal_torch.models.regressor import Perceptron
+from conformal_torch.weights import record_weights
 from tests.cli.support import save_model, write_csv, write_jsonl
 
 TEXTS = ["w1 w2 w3", " w4\r\nw5 ", "w9"]
@@ -140,6 +141,25 @@ def test_an_exported_regressor_is_run_on_columns_by_name(run, regressor, score):
     assert answer(pd.read_csv("rows.csv")) == answer(x) == answer(x.tolist()) == expected
     first = {"c": x[0, 2], "b": None, "a": np.float64(x[0, 0])}
     assert answer(first) == answer(x[0].numpy()) == answer(pd.read_csv("rows.csv").iloc[0]) == expected[0]
+
+
+def test_an_earlier_export_without_names_reads_its_splits_and_raw_rows(run, regressor):
+    model, x = regressor
+    preds, features = model(x), model.standardize(x)
+    target = torch.tensor(pd.read_csv("rows.csv")[["heat", "cool"]].to_numpy())
+    score = ct.CopulaScore(normalized=True).fit(preds=preds[:99], target=target[:99], features=features[:99])
+    predictor = ct.ConformalPredictor(score).calibrate(preds[99:], target[99:], features=features[99:])
+    predictor.output_names = ["heat", "cool"]
+    record_weights(predictor, model).save("model/conformal.safetensors")
+    columns = ["pred_heat", "pred_cool", "feature_a", "feature_b", "feature_c"]
+    split = pd.DataFrame(torch.cat([preds, features], dim=1).numpy(), columns=columns)
+    split.iloc[:, ::-1].to_csv("split.csv", index=False)
+    expected = predictor.predict(preds, features=features).bounds()[0]
+    for flags in "--calibration model --data split.csv", "--model model --data rows.csv":
+        found = [list(row["lower"].values()) for row in run(f"predict {flags}").rows]
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+    split.set_axis([*columns[:2], "a", "b", "c"], axis=1).to_csv("raw.csv", index=False)
+    assert "no column" in run("predict --calibration model --data raw.csv", status=1).err
 
 
 def test_a_regressors_bad_input_is_named(run, regressor):
