@@ -119,7 +119,9 @@ def _tokenizer_digest(tokenizer: Any) -> str:
     """Digests what the tokenizer does and not its files, which another release of transformers writes differently."""
     vocabulary = sorted(tokenizer.get_vocab().items())
     words = [token for token, _ in vocabulary[:: len(vocabulary) // _PROBED_TOKENS + 1] if token.isascii()]
-    split = tokenizer([_PROBE, *words, "".join(words[::20])], verbose=False)["input_ids"]
+    # A small vocabulary reads all of `_PROBE` as unknown, so its own words are tried in capitals and accented too.
+    changed = [form for word in words for form in (word.upper(), f"{word}\u0301")]
+    split = tokenizer([_PROBE, *words, *changed, "".join(words[::20])], verbose=False)["input_ids"]
     described = ascii((vocabulary, split, tokenizer.truncation_side))
     return _TOKENIZER + hashlib.blake2b(described.encode(), digest_size=8).hexdigest()
 
