@@ -50,7 +50,7 @@ def regression_demo(folder: Path, overrides: Sequence[str] = ()) -> None:
     for score in ("box", "local-ellipsoid"):
         calibration = ("--calibration", folder / f"{score}.safetensors")
         rows = ("--fit", splits / "validation.parquet", "--data", splits / "calibration.parquet")
-        _command("calibrate", "--score", score, *rows, *calibration)
+        _command("calibrate", "--score", score, "--store-rows", *rows, *calibration)
         _command("evaluate", *calibration, "--data", splits / "test.parquet", "--report", folder / f"{score}.html")
 
 
