@@ -121,3 +121,37 @@ def test_a_model_that_adds_nothing_is_called_weak_and_a_good_one_is_not():
     assert verdict_of(result) == "weak" and result.usefulness.errors[0].error_without_model == pytest.approx(
         errors.std()
     )
+
+
+def test_a_group_that_misses_its_own_promise_breaks_the_check():
+    groups, zeros = np.arange(2000) % 50, np.zeros((2000, 1))
+    predictor = ct.ConformalPredictor(SCORE).calibrate(zeros, noise(2000, 0), groups=groups)
+    assert not ct.evaluate(predictor, zeros, noise(2000, 1), groups=groups).broken
+    result = ct.evaluate(predictor, zeros, 0.9 * noise(2000, 1) + 9 * (groups == 7)[:, None], groups=groups)
+    assert result.broken and not result.below_level and verdict_of(result) == "part"
+    assert result.broken_parts == ["Coverage of the group 7: 0.0% in 40 rows, clearly below the promised 90%."]
+
+
+def test_a_label_group_that_misses_its_own_promise_breaks_the_check():
+    calibration, rows = label_rows(600, 2), label_rows(600, 3)
+    predictor = ct.RecallPredictor(label_names=list("abcde"), label_groups=["e"])
+    predictor.calibrate(calibration.preds, calibration.target)
+    assert not ct.evaluate(predictor, rows.preds, rows.target).broken_parts
+    assert "Recall of e" in ct.evaluate(predictor, rows.preds - 9 * torch.eye(5)[4], rows.target).broken_parts[0]
+
+
+def test_the_selective_report_says_which_rows_count():
+    calibration, rows = (label_rows(200, seed) for seed in (2, 3))
+    predictor = ct.SelectivePredictor(METHODS["interaction"].score)
+    sure = (torch.arange(200) % 2)[:, None]  # The model knows every other row, and has no idea of the rest.
+    predictor.calibrate(sure * (12.0 * calibration.target - 6), calibration.target)
+    result = ct.evaluate(predictor, sure * (12.0 * rows.target - 6), rows.target)
+    assert "the 100 of 200 rows on which the rule decided" in (page := result._page())
+    assert "nothing decided" in page
+
+
+def test_python_notices_its_calibration_rows():
+    errors = noise(300, 0)
+    predictor = evaluated(errors, noise(300, 1)).predictor
+    result = ct.evaluate(predictor, 0 * errors[:200], errors[:99:-1])
+    assert result.broken and "include calibration rows" in result.warnings[0]

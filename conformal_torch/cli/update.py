@@ -155,7 +155,7 @@ def _summary(changes: dict[str, Any], online: OnlinePredictor) -> str:
     repeated = f", and {changes['repeated']:,} that had been counted before" if changes["repeated"] else ""
     lines = [("Labels", f"{changes['labelled']:,} new{repeated}")]
     if changes["labelled"]:
-        lines.append(("Coverage", f"{changes['coverage']:.1%} of the new rows, as they were answered"))
+        lines.append(("Coverage", f"{changes['coverage']:.1%} of the new rows, at alpha {online.alpha:g}"))
     if changes["labelled_in_all"]:
         aim = f"the aim is {100 * (1 - online.alpha):g}%"
         lines.append(("In all", f"{changes['coverage_in_all']:.1%} of {changes['labelled_in_all']:,} rows; {aim}"))

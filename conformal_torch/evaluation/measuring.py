@@ -11,6 +11,7 @@ import torch
 
 from conformal_torch.core import reuse
 from conformal_torch.core.columns import AnswerOptions
+from conformal_torch.core.copies import SMALLEST_SHARE, SeenRows
 from conformal_torch.core.errors import ConformalWarning
 from conformal_torch.core.groups import group_names
 from conformal_torch.core.inputs import Array, as_tensor
@@ -29,9 +30,12 @@ from conformal_torch.evaluation.tally import Tally
 from conformal_torch.evaluation.usefulness import count_guesses
 from conformal_torch.evaluation.verdict import reuse_warnings, warnings_of
 from conformal_torch.labelsets.checks import dense_or_coo
+from conformal_torch.rules.ledger import table_keys
+from conformal_torch.rules.online import OnlinePredictor
 from conformal_torch.rules.stored_alarm import StoredAlarm
 
 SETS_IN_AN_EXAMPLE = 5
+_SHARE_THAT_FLATTERS = 0.05
 _OTHER_LEVELS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
 
 
@@ -86,7 +90,19 @@ def evaluate(
     request = Request(predictor, level, non_empty, AnswerOptions(names, SETS_IN_AN_EXAMPLE))
     total = new_tally(request, replay_delay)
     total.merge(measure(request, rows, with_examples=True, to_replay=replay_delay is not None))
-    return conclude(total, request, replay_delay=replay_delay)
+    return conclude(total, request, _calibration_rows_among(rows, predictor), replay_delay=replay_delay)
+
+
+def _calibration_rows_among(rows: Rows, predictor: Predictor) -> list[str]:
+    """Warns of calibration rows by their scores, for a calibration that keeps no digests of a table."""
+    stored = predictor.join_scores(list(predictor._calibrated().values()))
+    if predictor.usage.table or predictor.needs_several_models or stored.ndim != 1:
+        return []
+    scores = predictor.scores(rows.preds, rows.target, features=rows.features).cpu()
+    known, new = (each[~each.isnan()].numpy().view(np.int64) for each in (stored, scores))
+    if SeenRows.of(known).copied_share(new) < 2 * SMALLEST_SHARE:
+        return []
+    return ["These rows include calibration rows. Such rows are covered by construction: evaluate on other rows."]
 
 
 def new_tally(request: Request, replay_delay: int | None = None) -> Tally:
@@ -106,6 +122,9 @@ def measure(
         return tally
     if table := predictor.usage.table:
         tally.repeats = reuse.repeats(rows, table["sample"])
+    if isinstance(predictor, OnlinePredictor) and predictor._ids.count and rows.ids is not None:
+        known = [predictor._ids.holds(table_keys(rows, by_id=by_id).numpy()) for by_id in (True, False)]
+        tally.updated = int((known[0] | known[1]).sum())
     target = predictor.score.answer_target(rows.target, request.n_outputs)
     as_given, rows = rows, replace(rows, target=as_tensor(target, "target").to(rows.target.device))
     region = request.region(rows)
@@ -169,9 +188,14 @@ def conclude(
         rows = kept_rows.restored(tally.replayed)
         replayed = replay(request, rows, _places(rows), replay_delay)
     voiding = [*voiding, *reuse_warnings(result, tally.repeats)]
+    if tally.updated >= max(_SHARE_THAT_FLATTERS * result.all_rows, 3):
+        voiding.append(
+            f"{tally.updated:,} of these rows have already updated the calibration, so their coverage now is not what "
+            "they got. Evaluate before updating."
+        )
     return replace(
         result,
-        broken=result.below_level or result.bad_period is not None or bool(voiding),
+        broken=result.below_level or bool(result.bad_period or result.broken_parts or voiding),
         warnings=[*voiding, *warnings_of(result)],
         replay=replayed,
         size_by_level=cache(partial(_size_by_level, request, tally.sample)),

@@ -103,10 +103,12 @@ class Evaluation:
     """How many consecutive rows are worth one independent row. All intervals and ranges allow for it."""
     bad_period: Period | None
     """A stretch of rows that is clearly covered less than the others, and less than promised."""
+    broken_parts: list[str]
+    """The groups and side shares that have a promise of their own and clearly miss it, each in a sentence."""
     drift: Drift | None
     """What the drift alarm found, or None if the calibration holds nothing to compare with."""
     broken: bool = False
-    """Whether `evaluate --check` fails: for `below_level`, a `bad_period`, or rows or weights that void the promise."""
+    """Whether `evaluate --check` fails: for a finding above, or for rows or weights that void the promise."""
     usefulness: Usefulness | None
     replay: Replay | None = None
     other_labels: dict[str, int]

@@ -19,13 +19,14 @@ from conformal_torch.core.promise import Outcomes, SideShare
 from conformal_torch.evaluation.kept_rows import Kept, merged_examples, merged_sample
 from conformal_torch.evaluation.result import Evaluation, Level, MeasuredShare, Slice
 from conformal_torch.evaluation.sizes import SizeDistribution, size_text
-from conformal_torch.evaluation.timeline import Timeline
+from conformal_torch.evaluation.timeline import Timeline, log_likelihood
 from conformal_torch.evaluation.usefulness import merged_moments, usefulness_of
 from conformal_torch.rules.stored_alarm import StoredAlarm
 
 _MOST_REPLAYED_VALUES = 20_000_000
 _PERIODS, _FEWEST_IN_A_PERIOD = 20, 50
 _OTHER_LABELS_LISTED = 100
+_FALSELY_BROKEN = 0.002  # For all groups and side shares together.
 _CLEARLY_LOW_CURVE = -2.75  # In standard deviations. Chance gives less in 3 evaluations of 1,000.
 _SIZE_BANDS = 5
 _MOST_SIZES = 1 << 16
@@ -44,6 +45,8 @@ class Tally:
     """How many sizes were left when their logs were last rounded to three decimals, as happens beyond 65,536."""
     repeats: int = 0
     """The rows that are in the calibration's sample of its own."""
+    updated: int = 0
+    """The rows whose labels have already moved an online calibration."""
     timeline: Timeline = field(default_factory=Timeline)
     target_moments: list[list[float]] = field(default_factory=list)
     examples: list[Kept] = field(default_factory=list)
@@ -94,7 +97,7 @@ class Tally:
         for split, sums in other.sums.items():
             self._add(split, sums.items())
         self.whole_space += other.whole_space
-        self.repeats += other.repeats
+        self.repeats, self.updated = self.repeats + other.repeats, self.updated + other.updated
         self._round_sizes(now=other.rounded_sizes > 0)
         self.timeline.merge(other.timeline)
         self.target_moments = merged_moments(self.target_moments, other.target_moments)
@@ -143,6 +146,23 @@ class Tally:
             for level, each in measured.items()
         ]
         low_curve = all(each.rows == whole.rows for each in measured.values()) and _is_low(levels)
+        sides = [_side_share(key, sums, dependence) for key, sums in self.sums.get("side", {}).items()]
+        # A side share is taken to have had as large a part of the calibration rows as it has of these.
+        scale, own = predictor.n_calibration / self.sums["all"][""][0], predictor.group_sizes
+        parts = [
+            (each.title, each.value, each.rows, each.rows * scale, each.promised) for each in sides if each.promised
+        ]
+        parts += [
+            (
+                f"{promise.name.capitalize()} of the group {each.name}",
+                each.coverage,
+                each.rows,
+                own[each.name],
+                1 - alpha,
+            )
+            for each in by_group
+            if each.name in own
+        ]
         others = sorted((-round(sums[0]), name) for name, sums in self.sums.get("other_label", {}).items())
         sizes, by_size = self._sizes(dependence)
         p_values = np.array([(key, sums[1]) for key, sums in self.sums.get("p_value", {}).items()])
@@ -166,7 +186,8 @@ class Tally:
             drift=self.alarm.result(names, of_curve) if self.alarm else None,
             usefulness=usefulness_of(self, alpha, names),
             other_labels={name: -rows for rows, name in others[:_OTHER_LABELS_LISTED]},
-            side_shares=[_side_share(key, sums, dependence) for key, sums in self.sums.get("side", {}).items()],
+            side_shares=sides,
+            broken_parts=_broken(parts, dependence),
             size=sizes.summary(promise.size_unit(task), self.whole_space),
             levels=levels,
             by_group=by_group,
@@ -222,6 +243,19 @@ def _is_low(levels: list[Level]) -> bool:
     odds = np.log(alphas / (1 - alphas))
     correlations = np.exp(-abs(odds[:, None] - odds) / 2)  # Those of a Brownian bridge.
     return bool(deviations.sum() / math.sqrt(correlations.sum()) < _CLEARLY_LOW_CURVE)
+
+
+def _broken(parts: list[tuple[str, float, int, float, float]], dependence: float) -> list[str]:
+    """Words the parts that miss their promise. Each has a title, a share, its rows, calibration rows and promise."""
+    found = []
+    for title, share, rows, calibrated_on, promised in parts:
+        if rows and share < promised:
+            both = (rows * share + calibrated_on * promised) / (rows + calibrated_on)
+            ratio = log_likelihood(rows, share) + log_likelihood(calibrated_on, promised)
+            ratio = max(ratio - log_likelihood(rows + calibrated_on, both), 0) / dependence
+            if math.erfc(math.sqrt(ratio)) / 2 < _FALSELY_BROKEN / len(parts):
+                found.append(f"{title}: {share:.1%} in {rows:,} rows, clearly below the promised {100 * promised:g}%.")
+    return found
 
 
 def _slice(name: str, sums: Sums, dependence: float = 1.0) -> Slice:

@@ -143,14 +143,15 @@ class Timeline:
 def _evidence(inside: np.ndarray, whole: np.ndarray, alpha: float, dependence: float) -> np.ndarray:
     """Says how clearly each stretch is worse than the rest. Each is given by its rows, weight and covered weight."""
     rows, share, rest = inside[:, 0], inside[:, 2] / inside[:, 1], whole - inside
-    ratio = _log_likelihood(rows, share) + _log_likelihood(rest[:, 0], rest[:, 2] / rest[:, 1].clip(min=1e-12))
-    ratio -= _log_likelihood(whole[0], whole[2] / whole[1])
+    ratio = log_likelihood(rows, share) + log_likelihood(rest[:, 0], rest[:, 2] / rest[:, 1].clip(min=1e-12))
+    ratio -= log_likelihood(whole[0], whole[2] / whole[1])
     # Short stretches are many, so each needs more evidence.
     evidence = np.sqrt(2 * ratio.clip(min=0) / dependence) - np.sqrt(2 * np.log(whole[0] / rows))
     is_bad = share < min(whole[2] / whole[1], 1 - alpha * (1 + _LEAST_SHORTFALL))
     return np.where(is_bad & (np.minimum(rows, rest[:, 0]) >= _FEWEST_INDEPENDENT_ROWS * dependence), evidence, 0)
 
 
-def _log_likelihood(rows: Any, share: Any) -> Any:
+def log_likelihood(rows: Any, share: Any) -> Any:
+    """Gives the log likelihood of `rows` hits and misses, at their own `share` of hits."""
     share = np.clip(share, 1e-12, 1 - 1e-12)
     return rows * (share * np.log(share) + (1 - share) * np.log1p(-share))

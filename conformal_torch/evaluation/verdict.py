@@ -13,6 +13,7 @@ _WIDEST_CONVINCING = 0.1
 _SLICES_SHOWN = 5
 _VERDICTS = {
     "below": "significantly below it",
+    "part": "broken for a part of the rows",
     "period": "broken for a period",
     "low": "low, perhaps by chance: evaluate more rows",
     "few": "too few independent rows to judge",
@@ -20,8 +21,8 @@ _VERDICTS = {
 
 
 def verdict_of(result: "Evaluation") -> str:
-    """Gives the first that applies of nothing, below, period, warned, low, few, drift, weak and holds."""
-    if (finding := _finding(result)) in ("nothing", "below", "period"):
+    """Gives the first that applies of nothing, below, part, period, warned, low, few, drift, weak and holds."""
+    if (finding := _finding(result)) in ("nothing", "below", "part", "period"):
         return finding
     if result.warnings or finding:
         return "warned" if result.warnings else finding
@@ -32,6 +33,8 @@ def verdict_of(result: "Evaluation") -> str:
 
 def _finding(result: "Evaluation") -> str:
     least = result.expected[0]
+    if result.broken_parts and not result.below_level:
+        return "part"
     if not result.rows:
         return "nothing"
     if result.below_level or result.bad_period:
@@ -78,6 +81,7 @@ def warnings_of(result: "Evaluation") -> list[str]:
         found.append(
             f"{measure} reaches {level}, but the other levels are too low for chance, so the data has changed."
         )
+    found += result.broken_parts[:_SLICES_SHOWN]
     if (period := result.bad_period) and not result.below_level:
         found.append(
             f"{measure} was only {period.coverage:.1%} in {period.name} ({period.rows:,} rows), clearly less than in "

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from conformal_torch.core import reuse
 from conformal_torch.core.console import progress
-from conformal_torch.core.copies import digests_of
-from conformal_torch.core.keys import row_keys, shuffled
 from conformal_torch.core.rows import Rows, strings
 from conformal_torch.core.usage import UsedTable
 from conformal_torch.io.missing_targets import MissingTargets
 from conformal_torch.io.options import TableOptions
 from conformal_torch.io.row_reader import RowReader, table_at
 from conformal_torch.io.tables import asrs
+from conformal_torch.rules.ledger import table_keys
 
 _TICKET = "ticket"
 _MOST_EQUAL = 0.05  # Up to this share of rows may equal others, and count once, without moving the coverage.
@@ -85,15 +84,13 @@ def _tickets_by_id(rows: Rows, paths: Sequence[str]) -> np.ndarray:
 
 
 def _keys(rows: Rows, has_ids: bool, tickets: np.ndarray | None, name: str) -> Tensor | None:
-    inputs = torch.from_numpy(digests_of(rows.preds)) if rows.texts is None else row_keys(rows.texts, len(rows))
-    if has_ids:  # With the inputs, because many tables number their rows from 1 again.
-        return shuffled(row_keys(rows.ids, len(rows)), 0) ^ inputs
-    if tickets is not None and (tickets != "").all():
+    keys = table_keys(rows, by_id=has_ids)
+    equal = 0 if has_ids else len(rows) - len(keys.unique())
+    have_tickets = tickets is not None and (tickets != "").all()
+    # A few rows cannot show whether equal values are common, and then their tickets are the safer names.
+    if have_tickets and not has_ids and (equal > _MOST_EQUAL * len(rows) or len(rows) < 1 / _MOST_EQUAL):
         return None
-    keys = inputs ^ torch.from_numpy(digests_of(rows.target, salt=1))
-    if rows.times is not None:
-        keys ^= shuffled(torch.from_numpy(rows.times.view(np.int64)), 0)
-    if (equal := len(rows) - len(keys.unique())) > _MOST_EQUAL * len(rows):
+    if equal > _MOST_EQUAL * len(rows):
         raise ValueError(
             f"{equal:,} rows of {name} equal earlier ones, and nothing says whether they are labels that were sent "
             "twice. Name each row with an id column (--id-column), or give --answers"

@@ -5,6 +5,9 @@ from typing import Self
 import numpy as np
 import torch
 
+from conformal_torch.core.copies import digests_of
+from conformal_torch.core.keys import row_keys, shuffled
+from conformal_torch.core.rows import Rows
 from conformal_torch.core.state import State, Storable
 
 _OLDER_KEYS, _OLDER_STRIDE = 8192, 128
@@ -32,6 +35,10 @@ class Ledger(Storable, kind="ledger"):
                 "tell which: leave out the rows that were sent before"
             )
         return new
+
+    def holds(self, keys: np.ndarray) -> np.ndarray:
+        """Marks the keys that are among the latest."""
+        return np.isin(keys, self._latest[: self.count])
 
     def add(self, keys: np.ndarray) -> None:
         """Records `keys` in place of the oldest ones."""
@@ -61,3 +68,11 @@ class Ledger(Storable, kind="ledger"):
             int(state["count"]),
         )
         return ledger
+
+
+def table_keys(rows: Rows, *, by_id: bool) -> torch.Tensor:
+    """int64 `[B]`: the keys under which the command counts a table's rows, from their inputs and their ids or truth."""
+    inputs = torch.from_numpy(digests_of(rows.preds)) if rows.texts is None else row_keys(rows.texts, len(rows))
+    if by_id:  # With the inputs, because many tables number their rows from 1 again.
+        return shuffled(row_keys(rows.ids, len(rows)), 0) ^ inputs
+    return inputs ^ torch.from_numpy(digests_of(rows.target, salt=1))

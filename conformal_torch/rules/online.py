@@ -58,7 +58,7 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
     Args:
         score: Any fitted score. It is never changed: with `RunningCovariance`, the predictor moves a copy.
         alpha: The share of misses. It is the only level that the predictor answers at.
-        memory: How many of the latest labels are remembered, at 8 bytes each, so that none counts twice. A label is
+        memory: How many of the latest labels are remembered, at 16 bytes each, so that none counts twice. A label is
             refused if more than this many others have arrived since its row was predicted.
 
     >>> import conformal_torch as ct
@@ -80,14 +80,14 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
         self._moved: Score | None = None  # The score as the labels have moved it, if it follows them.
         self._run = 0
         self._trackers: dict[Group, Tracker] = {}  # None is all rows, and with groups the start of a new one.
-        self._ledger = Ledger(1)
+        self._ledger = self._ids = Ledger(1)  # The rows that were counted, by their tickets and by their ids.
 
     @classmethod
     def continuing(cls, predictor: Predictor) -> "OnlinePredictor":
         """Gives a new online predictor that goes on from a `ConformalPredictor`, or from an online one."""
         if isinstance(predictor, cls):
             online = copy.copy(predictor)
-            online._ledger = copy.deepcopy(predictor._ledger)
+            online._ledger, online._ids = copy.deepcopy((predictor._ledger, predictor._ids))
             return online
         if not predictor.covers_by_p_value or predictor.needs_several_models:
             raise ValueError(
@@ -183,7 +183,7 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
         """Does what `update` does, for rows of any number of batches, from their `tickets` and what `predict` got."""
         if len(tickets) != count_rows(preds):
             raise ValueError(f"tickets has {len(tickets)} entries, but preds has {count_rows(preds)} rows")
-        found, states = read_tickets(tickets, len(self._current.running_state()))
+        found, states = read_tickets(tickets, len(self._current.running_state()), preds)
         self._refuse_foreign(found)
         issued = Issued.of(found, self._current, preds, features, groups)
         scores = self.scores(preds, target, features=features)
@@ -215,15 +215,15 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
             "run": self._run,
             "tracked_groups": list(trackers),
             "trackers": list(trackers.values()),
-            "ledger": self._ledger,
+            "ledgers": [self._ledger, self._ids],
         }
 
     @classmethod
     def _uncalibrated(cls, state: State) -> Self:
-        predictor = cls(state["score"], memory=state["ledger"].memory)
+        predictor = cls(state["score"], memory=state["ledgers"][0].memory)
         predictor._moved = None if state["running"] is None else state["score"].with_running_state(state["running"])
         predictor._trackers = dict(zip(state["tracked_groups"], state["trackers"], strict=True))
-        predictor._run, predictor._ledger = state["run"], state["ledger"]
+        predictor._run, (predictor._ledger, predictor._ids) = state["run"], state["ledgers"]
         return predictor
 
     @property
@@ -245,7 +245,7 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
             if group is None or each.isfinite().sum() >= rows_needed(alpha)
         }
         digest = hashlib.blake2b(pooled.numpy().tobytes() + str(alpha).encode(), digest_size=7)
-        self._run, self._ledger = int.from_bytes(digest.digest()), Ledger(self.memory)
+        self._run, self._ledger, self._ids = int.from_bytes(digest.digest()), Ledger(self.memory), Ledger(self.memory)
         return self
 
     def _tracking(self) -> dict[Group, Tracker]:
@@ -269,14 +269,16 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
     def _count(self, issued: Issued, scores: Tensor, target: Array, ids: Array | None) -> Progress:
         tickets, values, score = issued.tickets, scores.cpu().numpy(), self._current
         self._refuse_foreign(tickets)
-        keys = tickets["key"] if ids is None else row_keys(ids, len(values)).numpy()
         # Only a score with drop_missing gives NaN. That row's label may still come.
         known = np.flatnonzero(~np.isnan(values)) if score.drop_missing else np.arange(len(values))
-        new = known[self._ledger.is_new(keys[known])]
+        new = known[self._ledger.is_new(tickets["key"][known])]
+        if ids is not None:
+            keys = row_keys(ids, len(values)).numpy()
+            new = new[self._ids.is_new(keys[new])]
         if not len(new):
             return Progress(0, 0, len(known))
         if len(new) < len(values):
-            issued, values, keys = issued[torch.from_numpy(new)], values[new], keys[new]
+            issued, values = issued[torch.from_numpy(new)], values[new]
             tickets, target = issued.tickets, as_tensor(target, "target")[new] if score.follows_errors else None
         if self._ledger.count - min(tickets["seen"].tolist()) > self.memory:
             raise ValueError(
@@ -295,7 +297,9 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
             trackers[group] = tracker.after(values[rows], int(np.count_nonzero(missed[rows])), delays)
         _refuse_too_many(len(trackers) - 1)
         self._trackers, self._moved = trackers, None if score is self.score else score
-        self._ledger.add(keys)
+        self._ledger.add(tickets["key"])
+        if ids is not None:
+            self._ids.add(keys[new])
         return Progress(len(new), int(np.count_nonzero(missed)), len(known) - len(new))
 
     def _refuse_foreign(self, tickets: np.ndarray) -> None:

@@ -62,7 +62,10 @@ class Issued:
     def texts(self) -> list[str]:
         """Gives each row's ticket as text, with the running state of the score if it has one."""
         shape = self.score.running_state().numpy().astype("<f8").tobytes()
-        return [_PREFIX + base64.urlsafe_b64encode(each.tobytes() + shape).decode() for each in self.tickets]
+        rows = zip(self.tickets, _mean_outputs(self.preds), strict=True)
+        return [
+            _PREFIX + base64.urlsafe_b64encode(row.tobytes() + mean.tobytes() + shape).decode() for row, mean in rows
+        ]
 
 
 def new_keys(rows: int) -> np.ndarray:
@@ -70,9 +73,9 @@ def new_keys(rows: int) -> np.ndarray:
     return secrets.randbits(62) + np.arange(rows)
 
 
-def read_tickets(texts: Sequence[str], running_values: int) -> tuple[np.ndarray, np.ndarray]:
+def read_tickets(texts: Sequence[str], running_values: int, preds: Array) -> tuple[np.ndarray, np.ndarray]:
     """Gives the tickets that `Issued.texts` wrote, and each one's running state of `running_values` numbers."""
-    layout = np.dtype([("ticket", TICKET), ("running", "<f8", (running_values,))])
+    layout = np.dtype([("ticket", TICKET), ("mean", "<f8"), ("running", "<f8", (running_values,))])
     packed = []
     for row, text in enumerate(texts):
         try:
@@ -84,4 +87,13 @@ def read_tickets(texts: Sequence[str], running_values: int) -> tuple[np.ndarray,
                 "Copy each row's ticket whole from its answer"
             ) from error
     found = np.frombuffer(b"".join(packed), layout)
+    means = _mean_outputs(as_tensor(preds, "preds"))
+    # Loosely, because a table may have been rounded since.
+    tolerance = 0.1 * means.std() + 1e-4 * abs(means) if len(means) > 4 else 0.05 * abs(means) + 0.01
+    if 2 * np.count_nonzero(abs(means - found["mean"]) > tolerance) > len(means):
+        raise ValueError("these tickets were issued for other outputs: give each row the ticket of its own answer")
     return found["ticket"].copy(), found["running"].copy()
+
+
+def _mean_outputs(preds: Tensor) -> np.ndarray:
+    return preds[..., None].flatten(1).cpu().double().clamp(-1e30, 1e30).mean(dim=1).numpy().astype("<f8")

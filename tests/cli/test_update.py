@@ -1,5 +1,6 @@
 """`conformal-torch update`, and the drift alarm and `--check` of the other commands."""
 
+import re
 import threading
 from pathlib import Path
 
@@ -149,3 +150,19 @@ def test_predict_runs_the_alarm_without_labels(run, calibrated):
         result = run(f"predict --data moved.csv --shard-rows 64 {flags}")
         assert result.err.count("Drift alarm") == 1 and "Moved most: cool (mean output" in result.err
         assert len(result.rows) == 400
+
+
+@pytest.mark.parametrize("ids", [True, False])
+def test_a_row_counts_once_however_it_comes_back_and_cannot_pass_a_check_afterwards(run, ids):
+    table("calibration.csv", 600, 0)
+    run("calibrate --data calibration.csv --rule online --score ellipsoid")
+    table("monday.csv", 200, 1, scale=3, ids=ids)
+    table("tuesday.csv", 200, 2, ids=ids)
+    run("predict --data monday.csv -o monday.jsonl")
+    assert "issued for other outputs" in run("update --data tuesday.csv --answers monday.jsonl", status=1).err
+    assert run("update --data monday.csv --answers monday.jsonl --json").json["labelled"] == 200
+    Path("rounded.csv").write_text(re.sub(r"(\.\d{3})\d+", r"\1", Path("monday.csv").read_text()))
+    run("predict --data monday.csv -o again.jsonl")
+    for flags in "rounded.csv --answers monday.jsonl", "monday.csv", "monday.csv --answers again.jsonl":
+        assert run(f"update --json --data {flags}").json["repeated"] == 200
+    assert "already updated" in run("evaluate --data monday.csv --check", status=3).err
