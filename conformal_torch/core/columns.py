@@ -4,6 +4,7 @@ import gc
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -65,7 +66,7 @@ class Column:
 
 def size_columns(log_size: Tensor, exact: Tensor) -> dict[str, Column]:
     """Gives the fields that say how many label combinations each row's set holds."""
-    counts = Column(float, list(map(_count, log_size.tolist())))
+    counts = Column(float, list(map(cache(_count), log_size.tolist())))  # Many rows have the same size.
     return {"size": counts, "size_exact": Column.of(exact), "log_size": Column.of(log_size)}
 
 

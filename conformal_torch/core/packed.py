@@ -63,7 +63,7 @@ class Numbers(Packed):
 
 
 class Names(Packed):
-    """Strings, each given by its number in `names`."""
+    """Strings, each given by its number in `names`. Arrow gets them as a dictionary array."""
 
     def __init__(self, numbers: np.ndarray, names: Sequence[str]) -> None:
         super().__init__(len(numbers))
@@ -73,7 +73,10 @@ class Names(Packed):
         return list(map(self._names.__getitem__, self._numbers.tolist()))
 
     def _arrow(self, pa: Any) -> Any:
-        return pa.array(self._names, pa.string()).take(self._numbers)
+        numbers, names = pa.array(self._numbers.astype(np.int32, copy=False)), pa.array(self._names, pa.string())
+        if len(numbers) < 16 * len(names):  # Parquet stores the whole dictionary with each shard, used or not.
+            return names.take(numbers).dictionary_encode()
+        return pa.DictionaryArray.from_arrays(numbers, names)
 
 
 class Lists(Packed):

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,10 +18,8 @@ def row_digests(rows: Rows) -> np.ndarray:
     """Digests each row's text, or else its outputs and truth, as int64. Files hold these, so they never change."""
     if rows.texts is not None:
         return text_digests(rows.texts)
-    values = np.hstack([each[..., None].flatten(1).float().cpu().numpy() for each in (rows.preds, rows.target)]).astype(
-        "<f4"
-    )
-    return _hashed(row.tobytes() for row in values)
+    parts = [each[..., None].flatten(1).float().cpu().numpy() for each in (rows.preds, rows.target)]
+    return _hashed(np.ascontiguousarray(np.hstack(parts), "<f4"))
 
 
 def text_digests(texts: Iterable[str]) -> np.ndarray:
@@ -28,9 +27,13 @@ def text_digests(texts: Iterable[str]) -> np.ndarray:
     return _hashed(text.encode(errors="replace") for text in texts)
 
 
-def _hashed(contents: Iterable[bytes]) -> np.ndarray:
-    # Six bytes, because JSON readers keep 53 bits.
-    return np.array([int.from_bytes(hashlib.blake2b(each, digest_size=6).digest()) for each in contents], np.int64)
+def _hashed(contents: Iterable[Any]) -> np.ndarray:
+    # Six bytes, because JSON readers keep 53 bits. A copy of an empty hash is quicker to get than a new one.
+    empty, digests = hashlib.blake2b(digest_size=6), [b""]
+    for each in contents:
+        (one := empty.copy()).update(each)
+        digests.append(one.digest())
+    return np.frombuffer(b"\0\0".join(digests), ">i8").astype(np.int64)
 
 
 def sample_of(parts: Sequence[np.ndarray]) -> DigestSample:

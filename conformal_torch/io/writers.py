@@ -53,7 +53,11 @@ def encode(columns: Mapping[str, Column], file_format: str, *, as_json: bool = F
     schema = _schema({field: column.type for field, column in columns.items()})
     arrays = [pa.array(column.values, field.type) for column, field in zip(columns.values(), schema, strict=True)]
     batch = pa.record_batch(arrays, schema=schema)
-    return base64.b64encode(batch.serialize()).decode() if as_json else batch
+    if not as_json:
+        return batch
+    with pa.ipc.new_stream(stream := pa.BufferOutputStream(), schema) as writer:
+        writer.write_batch(batch)
+    return base64.b64encode(stream.getvalue()).decode()
 
 
 def write(
@@ -130,6 +134,8 @@ def _schema(types: Mapping[str, Any]) -> Any:
     def arrow_type(kind: Any) -> Any:
         if isinstance(kind, dict):
             return pa.struct([(name, arrow_type(each)) for name, each in kind.items()])
+        if kind == [str]:  # These are label names, which the writer need not look up again if it gets their numbers.
+            return pa.list_(pa.dictionary(pa.int32(), pa.string()))
         if isinstance(kind, list):
             return pa.list_(arrow_type(kind[0]))
         return {float: pa.float64(), bool: pa.bool_(), str: pa.string()}[kind]
@@ -144,7 +150,8 @@ def _write_parquet(pieces: Iterable[Any], path: Path, types: Mapping[str, Any]) 
     # Nobody filters by the least and the greatest entry of a list, and finding them takes a fifth of the time.
     flat = [field for field, kind in types.items() if isinstance(kind, type)]
     flat += [f"{field}.{name}" for field, kind in types.items() if isinstance(kind, dict) for name in kind]
-    with pq.ParquetWriter(path, schema := _schema(types), write_statistics=flat) as writer:
+    # Without Arrow's own schema in the file, readers see plain strings where the pieces have dictionaries.
+    with pq.ParquetWriter(path, _schema(types), write_statistics=flat, store_schema=False) as writer:
         for piece in pieces:
             stored = isinstance(piece, str)
-            writer.write_batch(pa.ipc.read_record_batch(base64.b64decode(piece), schema) if stored else piece)
+            writer.write_batch(pa.ipc.open_stream(base64.b64decode(piece)).read_next_batch() if stored else piece)

@@ -69,19 +69,22 @@ class Martingales(Storable, kind="martingales"):
         untied = _untied(values, self.seed, self.reference_rows + self.rows)
         bins = np.stack([cuts.searchsorted(column) for cuts, column in zip(self.cuts, untied.T, strict=True)], axis=1)
         urn, staked, rows = self.urn, self.staked, self.rows
+        seen = rows + np.arange(len(bins))[:, None, None]
+        balls, left = self.reference_rows + 1.0 + seen, np.asarray(_reserve(seen + 1))
+        fresh = _reserve(seen) - left
         for first in range(0, len(bins), _CHUNK):
-            payoffs = _PAYOFFS[bins[first : first + _CHUNK]]
-            before = rows + np.arange(len(payoffs))[:, None, None]
+            chunk = slice(first, first + _CHUNK)
+            payoffs = _PAYOFFS.take(bins[chunk], axis=0)
             urns = np.concatenate([urn[None], payoffs]).cumsum(axis=0)
-            returns = payoffs * (self.reference_rows + 1 + before) / urns[:-1]
+            returns = payoffs * balls[chunk] / urns[:-1]
             growth = returns.cumprod(axis=0)
             # This solves staked = (staked + fresh stake) × return, for all rows of the chunk at once.
-            fresh = _reserve(before) - _reserve(before + 1)
-            path = growth * (staked + (fresh * returns / growth).cumsum(axis=0))
-            reached = (path.mean(axis=2) + _reserve(before[:, 0] + 1) >= goal).any(axis=1)
-            played = int(reached.argmax()) + 1 if reached.any() else len(payoffs)
+            path = growth * (staked + (fresh[chunk] * returns / growth).cumsum(axis=0))
+            is_far = path.max() + 1 < goal  # No mean exceeds the best bet, which is much quicker to find.
+            reached = () if is_far else (path.mean(axis=2) + left[chunk, 0] >= goal).any(axis=1).nonzero()[0]
+            played = int(reached[0]) + 1 if len(reached) else len(payoffs)
             urn, staked, rows = urns[played], path[played - 1], rows + played
-            if reached.any():
+            if len(reached):
                 break
         return replace(self, urn=urn, staked=staked, rows=rows)
 

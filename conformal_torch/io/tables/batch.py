@@ -276,8 +276,7 @@ class Batch:
         values = self._block.cells(positions) if values is None else values
         converted: list[T] = []
         try:
-            for value in values:
-                converted.append(convert(value))
+            converted.extend(map(convert, values))  # It keeps those before an error.
         except CellError as error:
             row = len(converted) // (len(values) // len(self)) if row is None else row
             raise self._error(row, positions[len(converted) % len(positions)], str(error)) from None

@@ -50,7 +50,7 @@ class _ArrowBlock(Block):
     def cells(self, columns: Sequence[int]) -> list[Any]:
         arrays = [self._columns[column] for column in columns]
         values = [_values(array) if isinstance(array, pa.Array) else array for array in arrays]
-        return list(chain.from_iterable(zip(*values, strict=True)))
+        return list(values[0] if len(values) == 1 else chain.from_iterable(zip(*values, strict=True)))
 
     def matrix(self, columns: Sequence[int], decimal_point: bool) -> np.ndarray | None:
         arrays = [self._columns[column] for column in columns]
