@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CPP := $(shell find conformal_torch tests -name '*.h' -o -name '*.cpp')
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(filter conformal_torch/%,$(CPP))
 
-PYTEST := -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+PYTEST := -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-lowest lint format clang
 

@@ -52,7 +52,7 @@ def in_time_order(
     parts. Rows of one time stay together, and so do rows of one key, which all count as early as its first.
 
     >>> in_time_order(np.array([5, 4, 3, 3, 2, 1]), {"early": 3, "late": 2})
-    {'early': tensor([5, 4]), 'late': tensor([2, 3, 1, 0])}
+    {'early': tensor([5, 4, 2, 3]), 'late': tensor([1, 0])}
     """
     placed = times
     if keys is not None:

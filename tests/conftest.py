@@ -14,6 +14,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+# Each worker takes whole files in this order, so the long ones come first and none is left for the end.
+SLOW_FILES = ["test_bindings", "test_sanitizers", "test_ranks", "test_notebooks", "test_pages", "test_regression_runs"]
+SLOW_FILES += ["test_shards", "test_fused", "test_learned_covariance", "test_learned_fit", "test_contract"]
+
+
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(SLOW_FILES)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -14,6 +14,7 @@ import torch
 import conformal_torch as ct
 from conformal_torch.core.state import Encoded, Storable, decode, encode
 from tests.methods import FOLDS, METHODS
+from tests.stored.others import OTHERS
 
 # With so few rows a rule may decide nothing, which it says.
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.* within reach$", "ignore:AutoScore needs")
@@ -43,7 +44,8 @@ def test_every_public_score_rule_and_covariance_is_under_contract():
     public = {getattr(ct, name) for name in ct.__all__}
     kinds = {each._kind for each in public if inspect.isclass(each) and issubclass(each, Storable)} - {None}
     trees = "".join(repr(encode(example(method)[0]).tree) for method in METHODS.values())
-    assert {kind for kind in kinds if f"'kind': '{kind}'" not in trees} == set()
+    # These take other inputs or answer at one level, so they have tests of their own and files in tests/stored/.
+    assert {kind for kind in kinds if f"'kind': '{kind}'" not in trees} == set(OTHERS)
 
 
 @every_score

@@ -52,6 +52,8 @@ def test_frames_in_any_order_give_the_result_of_the_arrays(tmp_path):
     assert torch.equal(regions[10:20].contains(scrambled(target, 4)), expected.contains(arrays[1])[10:20])
     assert Coverage()(regions, scrambled(target, 5)) == expected.contains(arrays[1]).double().mean()
     assert torch.equal(regions.project({"depth": 3, "price": 1, "weight": 2})[1], expected.project([1, 2, 3])[1])
+    clipped = regions.clip(pd.Series({"depth": -np.inf, "price": 0, "weight": -np.inf}))
+    assert torch.equal(clipped.bounds()[0], expected.clip([0, -np.inf, -np.inf]).bounds()[0])
     result = ct.evaluate(named, preds, scrambled(target, 6), features=wider, alpha=0.5)
     assert result.coverage == pytest.approx(float(expected.contains(arrays[1]).double().mean()))
 
@@ -167,6 +169,11 @@ def test_containers_give_the_scores_of_the_plain_array(name):
 def test_a_container_that_cannot_be_read_is_explained(preds, cause):
     with pytest.raises(ValueError, match=cause):
         ct.InteractionScore(mu=np.zeros((3, 3)), inputs="probabilities").score(preds, Y)
+
+
+def test_batches_of_two_classes_are_not_taken_for_labels():
+    score, batches = ct.SingleLabelScore(inputs="probabilities"), np.split(BY_LABEL[0], 2)
+    assert torch.equal(score.score(batches, Y[:, 0]), score.score(BY_LABEL[0], Y[:, 0]))
 
 
 @pytest.mark.parametrize("make", [ct.EllipsoidScore, ct.CopulaScore])

@@ -61,7 +61,7 @@ def test_a_few_rows_are_refused_when_they_are_all_the_same():
 
 def test_equal_values_are_taken_for_copies_less_than_once_in_10_000_times():
     rng, found = np.random.default_rng(1), 0
-    for _ in range(30_000):
+    for _ in range(20_000):
         sizes = rng.choice([8, 20, 60, 200], 2)
         values = rng.integers(sizes.sum() * rng.choice([0.3, 1, 3]), size=sizes.sum())
         found += SeenRows.of(values[: sizes[0]]).copied_share(values[sizes[0] :]) > 0

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from conformal_torch.auto.comparison import FEWEST_ROWS, Choice, blocks, log_of_typical_size, smallest, thresholds
 from conformal_torch.core.blocks import evenly_spaced
-from conformal_torch.core.inputs import Array
+from conformal_torch.core.inputs import Array, as_tensor
 from conformal_torch.core.score import Score
 from conformal_torch.labelsets.checks import LabelLists, dense_or_coo, label_lists
 from conformal_torch.labelsets.interaction import InteractionScore
@@ -38,7 +38,11 @@ def choose_labels(
             score.score(preds, target)  # It learns nothing, so this alone shows bad rows.
         return Choice("single-label", score)
 
-    if dense_or_coo(target, "target").ndim == 1:  # These are class numbers.
+    shape = dense_or_coo(target, "target").shape
+    outputs_a_row = None if preds is None else as_tensor(preds, "preds").shape[1:].numel()
+    if len(shape) == 1 and outputs_a_row == 1:  # One logit, with a flat 0/1 target.
+        target, train_target = (each if each is None else _column(each) for each in (target, train_target))
+    elif len(shape) == 1 or (shape[1:] == (1,) and (outputs_a_row or 1) > 1):  # These are class numbers.
         return single_label()
     given = {"target": target} | ({} if train_target is None else {"train_target": train_target})
     lists = [label_lists(each, name, drop_missing=settings["drop_missing"]) for name, each in given.items()]
@@ -65,6 +69,10 @@ def choose_labels(
     name = smallest(sizes)
     best = default if name == "interaction" else learned(outputs, labels).with_adaptive(name == "adaptive")
     return Choice(name, best, sizes)
+
+
+def _column(labels: Array) -> Tensor:
+    return as_tensor(labels, "target").to_dense().reshape(-1, 1)
 
 
 def _known_rows(score: InteractionScore, preds: Array, target: Array, lists: LabelLists) -> tuple[Tensor, Tensor]:

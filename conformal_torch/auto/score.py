@@ -54,7 +54,7 @@ class AutoScore(Score, kind="auto_score"):
     True
     """
 
-    needs_held_out_rows = True
+    needs_held_out_rows = fills_features = True
 
     def __init__(
         self,

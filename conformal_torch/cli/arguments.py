@@ -1,6 +1,8 @@
 """The command line. Imports nothing heavy."""
 
 import argparse
+import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -53,7 +55,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         _columns(command)
         _reading(command)
         _running(command)
-    return parser.parse_args(argv)
+    words: list[str] = []
+    for word in sys.argv[1:] if argv is None else argv:
+        # argparse takes a list such as -inf,0 for a flag, unless = joins it to its own.
+        is_value = words and words[-1].startswith("--") and "=" not in words[-1] and re.match(r"-(inf|[\d.])", word)
+        words.append(f"{words.pop()}={word}" if is_value else word)
+    return parser.parse_args(words)
 
 
 def from_flags(options: type[T], arguments: argparse.Namespace, **more: Any) -> T:

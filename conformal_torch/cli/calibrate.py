@@ -43,8 +43,9 @@ def run(arguments: Namespace) -> None:
     stored = earlier_calibration(path)
     earlier, model = None if arguments.start_over else stored, None
     if arguments.model is not None:
-        max_length = arguments.max_length or (earlier and earlier.usage.max_length)
-        model = load_model(arguments.model, choose_device(arguments.device), arguments.batch_size, max_length)
+        model = load_model(arguments.model, choose_device(arguments.device), arguments.batch_size, arguments.max_length)
+        if arguments.max_length is None and earlier is not None and (kept := earlier.usage.max_length):
+            model.max_length = min(kept, model.max_length or kept)
     try:
         name, predictor, layout = _calibrate(arguments, model, stored, earlier, refit=False)
     except _KeptScoreError as error:
@@ -109,7 +110,9 @@ def _open(
     fits = earlier is None or asked is None or (
         asked.task in (None, known.task) and (asked.cls.inputs == "quantiles") == (known.kind == "quantiles")
     )  # fmt: skip
-    fits = fits and (earlier is None or model is None or known.names in ([], model.names))
+    if earlier is not None and model is not None:
+        same_task = known.is_regression or not model.is_regressor
+        fits = fits and same_task and known.names in ([], model.names)
     if fits:
         try:
             reader = stack.enter_context(open_rows(arguments.data, options, known, model, with_truth=True))

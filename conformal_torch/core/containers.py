@@ -32,6 +32,8 @@ class Expected(NamedTuple):
     width: int | None = None
     row_shape: tuple[int, ...] | None = None
     row_axes: int = 1
+    are_classes: bool = False
+    """Whether each row has one label, so that two columns which sum to 1 are two classes."""
 
 
 def unpack(values: Any, name: str, expected: Expected) -> Unpacked:
@@ -99,7 +101,7 @@ def _joined(parts: list[Tensor], name: str, expected: Expected) -> Tensor:
     shapes = list(dict.fromkeys(tuple(part.shape) for part in parts))
     alike, (axes, *other_axes) = len(shapes) == 1, {len(shape) for shape in shapes}
     if name == "preds" and expected.are_labels and axes == 2 and len({shape[:1] for shape in shapes}) == 1:
-        are_batches = expected.width == 2 != len(parts)
+        are_batches = expected.are_classes or expected.width == 2 != len(parts)
         if not are_batches and all(map(_are_class_probabilities, parts)):
             return _by_label(parts)
     if other_axes or not axes:

@@ -101,6 +101,8 @@ def digests_of(values: Array, *, salt: int = 0, precision: torch.dtype = torch.f
     width = rows.shape[1:].numel()
     factors = shuffled(torch.arange(width, device="cpu"), salt + 1) | 1
     sums = torch.zeros(len(rows), dtype=torch.int64, device="cpu")
+    if rows.layout != torch.strided and (rows.ndim != 2 or rows.dense_dim()):
+        rows = rows.to_dense()
     if rows.layout != torch.strided:
         entries = rows.cpu().to_sparse_coo().coalesce()
         row, column = entries.indices()

@@ -37,14 +37,26 @@ def row_digests(preds: Array, target: Array, task: str, fitted: FittedRows | Non
 
 def fitted_rows(preds: Array | None, target: Array, train_target: Array | None, task: str) -> FittedRows:
     """Records the arguments of a fit."""
+    targets = digests_of(target)
     found = {} if train_target is None else {"train_targets": SeenRows.of(digests_of(train_target))}
-    if preds is None:
-        return found | {"targets": SeenRows.of(digests_of(target))}
+    if preds is None or as_tensor(preds, "preds").shape[:1] != (len(targets),):  # A score may ignore `preds`.
+        return found | {"targets": SeenRows.of(targets)}
     found["rows"], found["targets"], _ = map(SeenRows.of, row_digests(preds, target, task, None).T)
     if (numbers := _numbers(preds, target, task)).size:
         steps = grid_steps(numbers, (_CELLS_FOR_A_ROW * len(numbers)) ** (1 / numbers.shape[1]) / 2)
         found["rounded"] = SeenRows.of(grid_digests(numbers, steps), steps)
     return found
+
+
+def refuse_arrays(fitted: FittedRows | None, preds: Array, target: Array, task: str) -> None:
+    """Calls `refuse_fitted_rows` for whole arrays. Where their shapes are wrong, the score words the error."""
+    shape = target.shape if hasattr(target, "tocoo") else as_tensor(target, "target").shape
+    if not fitted or not shape or as_tensor(preds, "preds").shape[:1] != shape[:1]:
+        return
+    digests = row_digests(preds, target, task, fitted)
+    # A list of all label combinations holds any training row, and is no copy.
+    if task != "labels" or len(shape) != 2 or not shape[0] == len(np.unique(digests[:, 1])) == 2 ** min(shape[1], 63):
+        refuse_fitted_rows(fitted, digests)
 
 
 def refuse_fitted_rows(fitted: FittedRows, digests: np.ndarray) -> None:

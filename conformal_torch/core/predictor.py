@@ -12,7 +12,7 @@ from torch import Tensor
 
 from conformal_torch.core.copies import SeenRows
 from conformal_torch.core.errors import StaleCalibrationError, warn
-from conformal_torch.core.fitted_rows import refuse_fitted_rows, row_digests
+from conformal_torch.core.fitted_rows import refuse_arrays
 from conformal_torch.core.groups import Group, rows_by_group
 from conformal_torch.core.inputs import Array, as_device, as_tensor, count_rows, refuse_rounded, refuse_rows
 from conformal_torch.core.level import exact_alpha, rows_needed, too_few_rows
@@ -341,7 +341,4 @@ class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generi
         return matcher
 
     def _refuse_fitted_rows(self, score: Score, preds: Array, target: Array) -> None:
-        # Where the shapes are wrong, the score words the error.
-        rows = target.shape[0] if hasattr(target, "tocoo") else count_rows(target, "target")
-        if score._fitted_rows and count_rows(preds) == rows:
-            refuse_fitted_rows(score._fitted_rows, row_digests(preds, target, score.task, score._fitted_rows))
+        refuse_arrays(score._fitted_rows, preds, target, score.task)

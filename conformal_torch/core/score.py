@@ -45,6 +45,12 @@ class Score(MatchesInputs, Configured, Storable, ABC):
     takes_train_target: bool = False
     """Whether `_fit` also takes the training rows' labels, as `train_target`. Other scores ignore them."""
 
+    one_label_a_row: bool = False
+    """Whether a classifier's outputs are for classes, of which exactly one is true."""
+
+    fills_features: bool = False
+    """Whether `features` may have gaps (NaN)."""
+
     needs_held_out_rows: bool = False
     """Whether the model's training rows, on which it errs too little, would mislead the fit."""
 

@@ -50,6 +50,8 @@ def pipeline(
     argument is the flag of `conformal-torch predict` with the same name. Other weights or another tokenizer than the
     calibration's raise `StaleCalibrationError`.
     """
+    if not isinstance(model, str | os.PathLike):
+        raise ValueError(f"model must be a folder or a hub name, got a {type(model).__name__}: see ct.run_model")
     path, place = None if calibration is None else Path(calibration), None if device is None else str(device)
     options = ModelOptions(os.fspath(model), path, place, whole_number(batch_size, "batch_size", 1, None), allow_stale)
     most = None if limit is None else whole_number(limit, "limit", 1, _MOST_LISTED)

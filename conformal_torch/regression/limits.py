@@ -57,7 +57,12 @@ class Limits:
 
 
 def _checked(limit: Limit, name: str, default: float) -> Tensor:
-    values = as_tensor(default if limit is None else limit, name).to("cpu", torch.float64)
-    if values.ndim > 1 or values.numel() == 0 or values.isnan().any():
+    if hasattr(limit, "keys") and any(isinstance(key, str) for key in dict(limit)):  # type: ignore[arg-type]
+        raise ValueError(
+            f"{name} has names, which a score cannot match before it sees any rows: give a list in the order of the "
+            "targets, or give these to a region's clip"
+        )
+    values = as_tensor(default if limit is None else limit, name).to("cpu", torch.float64).flatten()
+    if values.numel() == 0 or values.isnan().any():
         raise ValueError(f"{name} must be one number, or a list with one for each target, got {limit!r}")
     return values.squeeze()

@@ -78,8 +78,8 @@ class RegressionRegion(Region):
 
         Coverage stays as it is if no true value passes them. Limits that are given to the score are checked for that.
         """
-        clipped = copy.copy(self)
-        clipped._limits = Limits.of(lower_limit, upper_limit)
+        clipped, limits = copy.copy(self), (lower_limit, upper_limit)
+        clipped._limits = Limits.of(*(each if each is None else self._flat_weights(each) for each in limits))
         clipped._limits.ends(self.center)  # This checks their number now.
         return clipped
 

@@ -28,7 +28,7 @@ def test_the_fitted_score_the_level_and_the_earlier_file_are_kept(run):
 
 
 def test_flags_change_what_they_name_and_start_over_forgets_all(run):
-    run("calibrate --data march.csv --density --alpha 0.2 --lower-limit=-99")
+    run("calibrate --data march.csv --density --alpha 0.2 --lower-limit -99")
     run("calibrate --data june.csv --score box")
     box = ct.load(FILE)
     assert (repr(box.score), box.alpha, box.n_calibration) == ("CopulaScore(lower_limit=-99.0)", 0.2, 100)

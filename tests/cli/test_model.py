@@ -39,14 +39,12 @@ def test_the_three_commands_agree_with_the_library(run, texts):
     assert (found["rows"], found["coverage"]) == (150, sum(covered) / 150)
 
 
-def test_calibrating_on_training_texts_is_warned_of(run, texts):
+def test_calibrating_on_training_texts_is_refused(run, texts):
     Path("mixed.jsonl").write_text(Path("test.jsonl").read_text() + Path("train.jsonl").read_text())
-    warning = run("calibrate --model model --train train.jsonl --data mixed.jsonl").err
-    mixed = [json.loads(line)["text"] for line in Path("mixed.jsonl").read_text().splitlines()]
-    shared = sum(mixed.count(text) == 1 for text in mixed[-12:])  # A text that recurs anyway does not count.
-    assert f"{shared} rows of mixed.jsonl are also in train.jsonl. If they are copies, that voids" in warning
+    error = run("calibrate --model model --train train.jsonl --data mixed.jsonl", status=1).err
+    assert "mixed.jsonl holds copies of the model's training rows" in error
     write_jsonl(Path("labels.jsonl"), [{"labels": names_of(marks)} for marks in texts.train[1]])
-    assert "warning" not in run("calibrate --model model --train labels.jsonl --data mixed.jsonl").err
+    assert "warning" not in run("calibrate --model model --train labels.jsonl --data test.jsonl").err
 
 
 def test_text_is_readable_on_a_terminal_and_json_in_a_pipe(run, texts, monkeypatch):

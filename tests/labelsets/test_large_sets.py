@@ -157,11 +157,13 @@ def test_more_than_a_million_best_members_come_in_order():
 
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("search", ["count", "members", "size", "label_bounds"])
-def test_ctrl_c_stops_a_search_that_would_never_end(search, workers):
+def test_ctrl_c_stops_a_search_that_would_never_end(search, workers, request):
     rng = np.random.default_rng(0)
     score = ct.InteractionScore().fit(target=rng.random((150, 400)) < 0.1)
     sets = score.region(rng.normal(3, 0.1, (2, 400)), 1100.0)
     limit = {"limit": 2**60} if search == "count" else {}
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         getattr(sets, search)(workers=workers, max_steps=2**60, **limit)

@@ -81,11 +81,13 @@ def test_the_bound_of_a_group_follows_its_size():
     assert predictor.guaranteed_coverage(group="unseen") == 1
 
 
-def test_a_score_fitted_on_its_own_fold_warns_and_any_refit_is_noticed():
+def test_a_score_fitted_on_its_own_fold_is_refused_and_any_refit_is_noticed():
     preds, target, folds, new = example(k=2)
     scores = [AbsoluteError(), AbsoluteError().fit(preds=preds[folds == 1], target=target[folds == 1])]
-    with pytest.warns(ct.ConformalWarning, match="same rows"):
-        predictor = ct.CrossConformalPredictor(scores).calibrate(preds, target, folds=folds)
+    with pytest.raises(ValueError, match="rows that fitted the score"):
+        ct.CrossConformalPredictor(scores).calibrate(preds, target, folds=folds)
+    scores[1].fit(preds=preds[folds == 0], target=target[folds == 0])
+    predictor = ct.CrossConformalPredictor(scores).calibrate(preds, target, folds=folds)
     scores[1].fit(preds=[0.0], target=[9.0])
     with pytest.raises(ct.StaleCalibrationError):
         predictor.predict(new)

@@ -4,6 +4,7 @@ from safetensors.torch import load_file
 
 import conformal_torch as ct
 from tests.methods import METHODS, Rows
+from tests.stored.others import OTHERS
 from tests.stored.write import FOLDER, GROUPS
 
 RESULTS = sorted(FOLDER.parent.glob("format_*/*.results.safetensors"))
@@ -22,3 +23,13 @@ def test_files_of_earlier_releases_give_the_same_results(path):
     assert (predictor.fingerprint, predictor.metadata) == (["weights"], {"method": name})
     # Another processor or torch release may round the last bits otherwise.
     torch.testing.assert_close(METHODS[name].results(predictor, rows, groups=GROUPS), expected, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_files_give_the_same_results(name):
+    (_, load, results), paths = OTHERS[name], list(FOLDER.parent.glob(f"format_*/{name}.safetensors"))
+    assert paths, "run python -m tests.stored.write"
+    for path in paths:
+        expected = load_file(path.with_suffix(".other.safetensors"))
+        rows = Rows(expected["preds"], expected["target"], expected["features"])
+        torch.testing.assert_close(results(load(path), rows), expected["result"], rtol=1e-9, atol=1e-9)

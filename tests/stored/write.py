@@ -8,7 +8,8 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from conformal_torch.core.storage import FORMAT_VERSION
-from tests.methods import METHODS
+from tests.methods import METHODS, regression_rows
+from tests.stored.others import OTHERS
 
 FOLDER = Path(__file__).parent / f"format_{FORMAT_VERSION}"
 GROUPS = ["a", 7] * 4
@@ -27,6 +28,11 @@ def main():
                 {key: each.contiguous().clone() for key, each in tensors.items()},
                 path.with_suffix(".results.safetensors"),
             )
+    for name, (make, _, results) in OTHERS.items():
+        if not (path := FOLDER / f"{name}.safetensors").exists():
+            (made := make(regression_rows(60, 2))).save(path)
+            rows = regression_rows(8, 3)
+            save_file(vars(rows) | {"result": results(made, rows)}, path.with_suffix(".other.safetensors"))
 
 
 if __name__ == "__main__":
