@@ -78,7 +78,7 @@ def count_guesses(tally: "Tally", predictor: Predictor, rows: Rows, region: Regi
         return
     center = region.center if hasattr(region, "center") else sum(region.bounds()) / 2
     truth = rows.target.cpu().double().numpy().reshape(len(rows), -1)
-    errors = truth - torch.as_tensor(center).cpu().numpy().reshape(truth.shape)
+    errors = truth - torch.as_tensor(center, device="cpu").numpy().reshape(truth.shape)
     if (known := np.isfinite(errors).all(axis=1)).any():
         truth, errors = truth[known], errors[known]
         moments = [np.full(truth.shape[1], len(truth)), truth.mean(axis=0), truth.var(axis=0), (errors**2).mean(axis=0)]
