@@ -71,7 +71,7 @@ def _recall(tasks: list[Halvings]) -> Iterator[list[str]]:
             for groups in ("no", "yes"):
                 # At a level of almost 1 the group lists nothing of its own, and its recall is only measured.
                 alphas = None if groups == "yes" else {"rare": 0.999999}
-                predictor = ct.RecallPredictor(**given, label_groups={"rare": task.rare}, label_alphas=alphas)  # type: ignore[arg-type]
+                predictor = ct.RecallPredictor(**given, label_groups={"rare": task.rare}, label_alphas=alphas)
                 ((_, found),) = task.shares(predictor, [0.1])
                 shares = found["main"], found["recall_of_rare"]
                 yield [task.name, ranking, groups, *shares, task.listed(predictor, "possible")]

@@ -38,7 +38,8 @@ def choose_regression(
     filled = inputs(preds, features)["features"]
     rows = fitting_rows(preds, target, filled, needs_features=True, drop_missing=settings["drop_missing"])
     candidates = _candidates(rows.preds.shape[1], objective, seed)
-    name, widths = next(iter(candidates)), {}
+    name = next(iter(candidates))
+    widths: dict[str, float] = {}
     score = candidates[name](0, **settings).fit(preds=preds, target=target)  # This refuses bad rows at once.
     if len(rows.preds) >= FEWEST_ROWS:
         rows = without_wild_rows(rows)

@@ -253,7 +253,7 @@ class ConformalCallback(Callback):
             self._store.keep(result[0])
             self._rows_cleared = trainer.current_epoch > self._first_epoch
             if trainer.state.fn == "fit":
-                finished.ranks.on_rank_zero(lambda: self._kept and self._kept.calibrated(trainer))
+                finished.ranks.on_rank_zero(lambda: self._kept.calibrated(trainer) if self._kept else None)
             elif not getattr(trainer, "fast_dev_run", False):
                 finished.ranks.on_rank_zero(self._store.write)
         elif is_debugging(trainer) or (finished.was_cut and trainer.state.fn == "fit"):

@@ -53,7 +53,7 @@ class WatchedModule:
 
     def check(self, predictor: Predictor, preds: Array) -> None:
         """Raises unless the module, as it is now, would make outputs like the calibrated ones."""
-        if (module := self._module and self._module()) is None:
+        if self._module is None or (module := self._module()) is None:
             return
         graph = _graph_of(preds)
         leaves = (getattr(node, "variable", None) for node in graph)

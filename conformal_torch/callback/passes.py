@@ -211,14 +211,15 @@ class ValidationPass(_Pass):
         reader = self._readers[self._roles.calibration]
         cut = ranks.first(lambda: reader.shortfall(None if isinstance(limit, float) and limit == 1 else limit))
         fault = ranks.first(lambda: self._rounding or loader_fault(trainer, self._roles))
-        fault = fault or (self._training and trained_on(self._training, self._batches, ranks))
+        if not fault and self._training is not None:
+            fault = trained_on(self._training, self._batches, ranks)
         if not fault and rows.marks is not None:
             try:
                 refuse_fitted_rows(fit.score._fitted_rows or {}, rows.marks.numpy())
             except ReusedRowsError as error:
                 fault = f"{error}{'. It learned from the training loader' * (fit.source == 'training loader')}"
         self.was_cut = cut is not None
-        return first_rows_only(cut) if cut else fault or None
+        return first_rows_only(cut) if cut else fault
 
 
 class HeldOutPass(_Pass):

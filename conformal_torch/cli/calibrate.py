@@ -54,7 +54,7 @@ def run(arguments: Namespace) -> None:
         say("the earlier score has learned from some of these rows, so it is fitted again")
         name, predictor, layout = _calibrate(arguments, model, stored, earlier, refit=True)
 
-    predictor.remember(Usage(max_length=model and model.max_length))
+    predictor.remember(Usage(max_length=model.max_length if model else None))
     if model is not None:
         record_weights(predictor, model.module, model.tokenizer)
     previous = keep_previous(path)

@@ -114,7 +114,9 @@ class TableCalibration:
 
     def _calibrate(self, parts: Iterable[Rows]) -> None:
         predictor, reader, score = self._predictor, self._reader, self._predictor.score
-        scores, digests, groups, kept, any_label = [], [], [], [], False
+        scores, digests, any_label = [], [], False
+        groups: list[str] = []
+        kept: list[Rows] = []
         reference = ReferenceRows(predictor)
         for rows in filter(None, parts):
             scores.append(predictor.scores(rows.preds, rows.target, features=rows.features).cpu())

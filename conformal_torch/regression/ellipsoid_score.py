@@ -120,7 +120,7 @@ class EllipsoidScore(RegressionScore, kind="ellipsoid_score"):
         if not self.follows_errors:
             return self
         # `score` has accepted these rows, and checking them again would slow every online update.
-        preds = as_tensor(preds, "preds").double().reshape(-1, self.covariance.n_targets)
+        preds = as_tensor(preds, "preds").double().reshape(-1, self.covariance.n_targets or 1)
         residuals = as_tensor(target, "target").to(preds.device).reshape(preds.shape) - preds
         known = residuals[~residuals.isnan().any(dim=1)] if self.drop_missing else residuals
         return self._with(self.covariance.followed(known))

@@ -57,7 +57,7 @@ class Limits:
 
 
 def _checked(limit: Limit, name: str, default: float) -> Tensor:
-    if hasattr(limit, "keys") and any(isinstance(key, str) for key in dict(limit)):  # type: ignore[arg-type]
+    if any(isinstance(key, str) for key in getattr(limit, "keys", tuple)()):
         raise ValueError(
             f"{name} has names, which a score cannot match before it sees any rows: give a list in the order of the "
             "targets, or give these to a region's clip"

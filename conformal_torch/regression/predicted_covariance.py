@@ -113,7 +113,7 @@ class PredictedCovariance(Covariance, kind="predicted_covariance"):
 
     @classmethod
     def from_state(cls, state: State) -> Self:
-        settings = {"shrinkage": 0.0} | state  # Files without the key were calibrated with none.
+        settings: State = {"shrinkage": 0.0} | state  # Files without the key were calibrated with none.
         fitted_shrinkage = settings.pop("fitted_shrinkage", None)
         covariance = cls(**settings)
         covariance._fitted_shrinkage = fitted_shrinkage

@@ -74,7 +74,7 @@ class RunningCovariance(Covariance, kind="running_covariance"):
 
     def with_running_state(self, state: Tensor) -> Self:
         moments = np.zeros(self._moments.shape)
-        moments[np.tri(*moments.shape, dtype=bool)] = state.numpy()
+        moments[np.tri(moments.shape[0], moments.shape[1], dtype=bool)] = state.numpy()
         moments[:-1] += np.tril(moments[:-1], -1).T
         return self._with(moments)
 

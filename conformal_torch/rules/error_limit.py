@@ -41,6 +41,7 @@ class ErrorLimitPredictor(SeveralThresholds[RegionT]):
     """The answers are meant for people, so the command's CSV is a review queue."""
 
     _nothing_decided: ClassVar[str]
+    _confidence: float
 
     def __init__(self, score: Score, confidence: float) -> None:
         super().__init__(joint_score(score, type(self).__name__))

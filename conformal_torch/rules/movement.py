@@ -45,7 +45,8 @@ class ColumnMoments(Storable, kind="column_moments"):
     @classmethod
     def start(cls, reference: np.ndarray, of_labels: bool) -> Self:
         """Starts from `[n, c]` reference values."""
-        empty = cls(reference.mean(axis=0), *np.zeros((2, 3, reference.shape[1])), of_labels)
+        before, later = np.zeros((2, 3, reference.shape[1]))
+        empty = cls(reference.mean(axis=0), before, later, of_labels)
         return replace(empty, before=empty.sums(reference))
 
     def sums(self, values: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
