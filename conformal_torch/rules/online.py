@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import partial
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from conformal_torch.core.score import Score
 from conformal_torch.core.settings import whole_number
 from conformal_torch.core.state import State
 from conformal_torch.rules.ledger import Ledger
+from conformal_torch.rules.progress import Progress
 from conformal_torch.rules.split_conformal import _ScoreOf
 from conformal_torch.rules.tickets import TICKET, Issued, new_keys, read_tickets
 from conformal_torch.rules.tracking import Tracker
@@ -30,21 +31,6 @@ _RegionT = TypeVar("_RegionT", bound=Region, covariant=True)
 
 MOST_GROUPS = 10_000
 _MOST_BLOCKS, _SMALLEST_BLOCK, _LARGEST_PROMPT_BATCH = 200, 25, 100
-
-
-class Progress(NamedTuple):
-    """How many labels were counted, and how their rows fared."""
-
-    labelled: int
-    missed: int
-    """The labelled rows whose truth lay outside the region that was issued for them."""
-    repeated: int = 0
-    """The labels that an update left out, because they had been counted before."""
-
-    @property
-    def coverage(self) -> float:
-        """The share of the labelled rows that were covered. It is NaN when there are none."""
-        return 1 - self.missed / self.labelled if self.labelled else float("nan")
 
 
 class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
