@@ -26,7 +26,8 @@ from conformal_torch.io.options import TableOptions
 from conformal_torch.io.paths import check_destination, check_source
 from conformal_torch.io.row_reader import open_rows
 from conformal_torch.models.calibrated import Calibrated, ModelOptions, calibration_path, load_calibrated
-from conformal_torch.rules.online import OnlinePredictor, Progress
+from conformal_torch.rules.online import OnlinePredictor
+from conformal_torch.rules.progress import Progress
 
 _PATIENCE = 600  # In seconds.
 _MEASURED_ROWS = 100
