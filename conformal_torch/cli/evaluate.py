@@ -45,16 +45,19 @@ def run(arguments: Namespace) -> int:
         tally, held_out = new_tally(request, delay), _held_out(predictor, reader, arguments.data)
         kept = {"with_examples": arguments.report is not None, "show_text": arguments.show_text}
 
+        folder = shard_folder(arguments, arguments.report, loaded)
+
         def work(shard: Shard) -> list[Any]:
             wanted, missing = held_out and held_out(shard.positions), MissingTargets()
             rows = reader.read(shard, wanted, missing)
-            return [measure(request, rows, **kept, to_replay=delay is not None).to_json(), vars(missing)]
+            counted = measure(request, rows, **kept, to_replay=delay is not None)
+            return [counted if folder is None else counted.to_json(), vars(missing)]
 
-        with results_in_order(reader, work, shard_folder(arguments, arguments.report, loaded), "evaluating") as shards:
+        with results_in_order(reader, work, folder, "evaluating") as shards:
             if shards is not None:
                 missing = MissingTargets()
                 for counted, lacking in shards:
-                    tally.merge(Tally.from_json(counted))
+                    tally.merge(counted if folder is None else Tally.from_json(counted))
                     missing.add(**lacking)
                 missing.settle(options)
                 if not tally.sums:

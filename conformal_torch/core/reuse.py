@@ -47,7 +47,7 @@ def sample_of(parts: Sequence[np.ndarray]) -> DigestSample:
 
 def repeats(rows: Rows, sample: DigestSample) -> int:
     """How many of `rows` are in the sample."""
-    return int(np.isin(row_digests(rows), sample["digests"]).sum())
+    return sum(map(set(sample["digests"]).__contains__, row_digests(rows).tolist()))
 
 
 def used_share(repeated: int, rows: int, sample: DigestSample) -> float | None:

@@ -16,6 +16,8 @@ def counting_other_labels(outcomes: Outcomes, rows: Rows, share: str = "coverage
     """Corrects outcomes that were judged on the model's labels alone. `share` names what they measure."""
     if rows.other_labels is None or share in ("precision", "accepted") or share.startswith("recall_of_"):
         return outcomes
+    if not any(rows.other_labels):
+        return outcomes
     value, weight = outcomes
     others = torch.tensor(list(map(len, rows.other_labels)), device=value.device)
     known = (rows.target == 1).sum(dim=1).to(value) if share in ("recall", "asserted") else torch.zeros_like(value)

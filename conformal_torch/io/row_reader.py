@@ -22,7 +22,7 @@ from conformal_torch.io.tables.group_names import group_key
 from conformal_torch.io.tables.label_columns import Truth
 
 _BATCHES_SORTED_TOGETHER = 8
-_SAVED_ROWS = 1024
+_SAVED_ROWS = 2048
 _MOST_OUTPUTS = 1 << 22
 _MOST_LISTED = 1 << 20
 _USUAL_WHOLE_SET = 2_500  # Without a limit a row lists up to 10,000 members, but few rows come near that.

@@ -104,7 +104,7 @@ def errors_of(score: Score, outputs: Tensor, target: Array) -> np.ndarray:
         truth = outputs
     else:
         truth = checked_labels(target, *outputs.shape, drop_missing=score.drop_missing).on
-    return (truth.double() - outputs).numpy()
+    return truth.to(torch.float64, copy=True).sub_(outputs).numpy()
 
 
 def output_series(score: Score, outputs: Tensor) -> np.ndarray:

@@ -54,7 +54,7 @@ def is_unknown(value: object) -> bool:
 
 
 def filled(cells: Sequence[object]) -> int:
-    return sum(not is_blank(cell) for cell in cells)
+    return len(cells) - sum(map(is_blank, cells))
 
 
 def extent(cells: Sequence[object]) -> int:
