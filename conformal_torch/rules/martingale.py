@@ -81,10 +81,10 @@ class Martingales(Storable, kind="martingales"):
             # This solves staked = (staked + fresh stake) × return, for all rows of the chunk at once.
             path = growth * (staked + (fresh[chunk] * returns / growth).cumsum(axis=0))
             is_far = path.max() + 1 < goal  # No mean exceeds the best bet, which is much quicker to find.
-            reached = () if is_far else (path.mean(axis=2) + left[chunk, 0] >= goal).any(axis=1).nonzero()[0]
-            played = int(reached[0]) + 1 if len(reached) else len(payoffs)
+            reached = [] if is_far else (path.mean(axis=2) + left[chunk, 0] >= goal).any(axis=1).nonzero()[0].tolist()
+            played = reached[0] + 1 if reached else len(payoffs)
             urn, staked, rows = urns[played], path[played - 1], rows + played
-            if len(reached):
+            if reached:
                 break
         return replace(self, urn=urn, staked=staked, rows=rows)
 

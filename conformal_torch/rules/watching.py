@@ -76,7 +76,8 @@ class Watch(Storable, kind="watch"):
 
     @classmethod
     def from_state(cls, state: State) -> Self:
-        return cls(**state | {"rows": int(state["rows"])})
+        settings: State = state | {"rows": int(state["rows"])}
+        return cls(**settings)
 
     def _goal(self, false_alarm: float) -> float:
         # The series depend on one another, so each gets its share of the false alarms.
