@@ -26,6 +26,7 @@ from conformal_torch.io.review_queue import QueueRequest
 from conformal_torch.io.row_reader import Shard, open_rows
 from conformal_torch.io.spreadsheet_cells import header
 from conformal_torch.io.tables.cells import as_text
+from conformal_torch.io.tables.group_names import GroupNames
 from conformal_torch.io.writers import check_format, encode, format_of, write
 from conformal_torch.models.calibrated import Calibrated, ModelOptions, load_calibrated
 from conformal_torch.rules.stored_alarm import StoredAlarm
@@ -176,7 +177,9 @@ def _text_rows(model: TextReader, known: Layout, arguments: Namespace) -> Rows:
         raise ValueError("the calibration has a threshold for each group: say which one with --group")
     ids = [str(number + 1) for number in range(len(texts))]
     preds = model.outputs(texts, known.kind, [f"--text {number}" for number in ids])
-    groups = None if arguments.group is None else strings([as_text(arguments.group)] * len(texts))
+    groups = (
+        None if arguments.group is None else strings([GroupNames(known.groups)[as_text(arguments.group)]] * len(texts))
+    )
     return Rows(
         keys=torch.arange(len(texts), device="cpu"), ids=strings(ids), preds=preds, groups=groups, texts=strings(texts)
     )

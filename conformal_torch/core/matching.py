@@ -90,7 +90,8 @@ class Matcher:
         names, quantiles = self.names, name == "preds" and self.score.inputs == "quantiles"
         width = len(names.outputs) if names.outputs else getattr(self.score, "n_labels", None)
         row_shape = names.shape and (*names.shape, *[2] * quantiles)
-        found = unpack(values, name, Expected(self.score.task == "labels", rows, width, row_shape, 1 + quantiles))
+        are_labels, are_classes = self.score.task == "labels", self.score.one_label_a_row
+        found = unpack(values, name, Expected(are_labels, rows, width, row_shape, 1 + quantiles, are_classes))
         if not quantiles:
             found = found._replace(values=self._by_name(found, name))
         return self._flat(found.values if name == "train_target" else self._by_index(found, name), name)

@@ -79,6 +79,11 @@ def choose_predictor(
         if reader.options.features is not None:
             raise ValueError(f"{name} does not use --features: for regression, --score auto does")
         reader.layout = replace(layout, feature_columns=None)
+    elif predictor.score.fills_features:
+        columns = layout.feature_columns
+        if columns and reader.options.features is None and not layout.input_columns:
+            columns = list(filter(reader.first.has_numbers, columns)) or None  # Nobody asked for columns of words.
+        reader.layout = replace(layout, feature_columns=columns, fills_features=True)
     return name, predictor
 
 

@@ -49,6 +49,8 @@ class Layout(Usage):
     """What a `NumberReader` reads. It makes the features too, which `feature_columns` then only name."""
     needs_features: bool | None = None
     """As in `Score.needs_features`."""
+    fills_features: bool = False
+    """As in `Score.fills_features`."""
     groups: Sequence[str] = ()
     """The calibration's groups, whose spelling the table's groups get."""
 
@@ -70,6 +72,7 @@ class Layout(Usage):
             kind=score.inputs if score.task == "labels" or score.inputs == "quantiles" else "predictions",
             names=predictor.output_names or [],
             needs_features=score.needs_features,
+            fills_features=score.fills_features,
             groups=list(predictor.group_sizes),
         )
 
@@ -102,6 +105,7 @@ def find_layout(
         id_column=chosen(options.id_column, known.id_column),
         group_column=options.group_column or known.group_column,
         groups=known.groups,
+        fills_features=known.fills_features,
         text_columns=chosen(options.text_column, known.text_columns),
         label_separator=options.label_separator or known.label_separator,
     )

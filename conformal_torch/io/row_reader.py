@@ -111,7 +111,9 @@ class RowReader:
             preds, features = self.model.outputs_and_features(torch.from_numpy(self._inputs(batch)[rows]), places)
         else:
             columns = layout.feature_columns or ()
-            features = torch.from_numpy(batch.numbers(columns)[rows]) if columns else None
+            features = (
+                torch.from_numpy(batch.numbers(columns, missing=layout.fills_features)[rows]) if columns else None
+            )
             if self.model is None or texts is None:
                 preds = torch.from_numpy(self._saved_outputs(batch)[rows])
             else:
@@ -195,7 +197,7 @@ class RowReader:
         """Gives the features of no rows, which shows their number."""
         if (columns := self.layout.feature_columns) is None:
             return None
-        width = len(columns) if self.layout.input_columns else self.first.numbers(columns).shape[1]
+        width = len(columns) if self.layout.input_columns else self.first.numbers(columns, missing=True).shape[1]
         return torch.empty(0, width, dtype=torch.float64, device="cpu")
 
     def _inputs(self, batch: Batch) -> np.ndarray:

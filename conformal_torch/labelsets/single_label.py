@@ -60,6 +60,7 @@ class SingleLabelScore(LabelScore, kind="single_label_score"):
     """
 
     learns_from_preds = False
+    one_label_a_row = True
 
     def __init__(
         self,

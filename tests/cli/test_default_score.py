@@ -17,9 +17,10 @@ def write_errors(rows, **more):
 
 
 def test_enough_rows_get_the_automatic_score(run):
-    write_errors(200)
+    write_errors(200, feature_size=[None, *range(199)], feature_colour="red")
     assert "AutoScore chose" in run("calibrate --data t.csv").err
     assert (type(stored().score), stored().n_calibration) == (ct.AutoScore, 100)
+    assert len(run("predict --data t.csv").rows) == 200
 
 
 @pytest.mark.parametrize(
