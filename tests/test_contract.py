@@ -16,8 +16,10 @@ from conformal_torch.core.state import Encoded, Storable, decode, encode
 from tests.methods import FOLDS, METHODS
 from tests.stored.others import OTHERS
 
-# With so few rows a rule may decide nothing, which it says.
-pytestmark = pytest.mark.filterwarnings("error", "ignore:.* within reach$", "ignore:AutoScore needs")
+# With so few rows a rule may decide nothing, which it says. Torch 2.11 warns of checks that were asked for.
+pytestmark = pytest.mark.filterwarnings(
+    "error", "ignore:.* within reach$", "ignore:AutoScore needs", "ignore:Sparse invariant"
+)
 
 
 def over(wanted=lambda method: True):

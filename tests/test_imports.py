@@ -24,7 +24,8 @@ ax.figure.canvas.draw()
 
 def test_a_fresh_process_loads_every_kind_of_file_without_frameworks_and_plots_without_a_display():
     tests = Path(__file__).parent
-    stored = [path for path in sorted(tests.glob("stored/*/*.safetensors")) if not path.stem.endswith(".results")]
+    results = sorted(tests.glob("stored/*/*.results.safetensors"))
+    stored = [path.with_name(path.name.replace(".results", "")) for path in results]
     assert stored
     done = subprocess.run([sys.executable, "-c", SCRIPT, *stored], capture_output=True, text=True, cwd=tests.parent)
     assert done.returncode == 0, done.stderr

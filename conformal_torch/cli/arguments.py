@@ -224,7 +224,7 @@ def _running(command: argparse.ArgumentParser) -> None:
         "--shard-rows",
         type=_whole_number(SMALLEST_SHARD),
         metavar="N",
-        help="rows held in memory, and handed to a rank, at once (default: 8 batches of text, or 1024 saved outputs)",
+        help="rows held in memory, and handed to a rank, at once (default: 8 batches of text, or 2048 saved outputs)",
     )
 
 

@@ -82,7 +82,7 @@ def load_as(cls: type[StorableT], path: str | os.PathLike[str], name: str) -> St
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no calibration file at {path}")
     try:
-        with safetensors.safe_open(path, framework="pt") as file:
+        with torch.device("cpu"), safetensors.safe_open(path, framework="pt") as file:
             header = file.metadata() or {}
             _check_format(header, path)
             # Cloned, because the file is memory-mapped and may be overwritten while the predictor lives.
