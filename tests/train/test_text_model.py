@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 def saved_encoder(kind, tokenizer_folder, **sizes):
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
     tokenizer.save_pretrained(kind)
-    sizes |= {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16} | sizes
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, vocab_size=len(tokenizer), pad_token_id=0, **sizes)
     AutoModel.from_config(config).save_pretrained(kind)
@@ -79,7 +79,7 @@ def test_unusable_encoders_and_lengths_are_refused(encoder):
     with pytest.raises(ValueError, match="mean_pooling false"):
         TextClassifier(LABELS, saved_encoder("distilbert", encoder), mean_pooling=True)
     with pytest.raises(ValueError, match="frozen false"):
-        TextClassifier(LABELS, saved_encoder("modernbert", encoder, classifier_pooling="mean"))
+        TextClassifier(LABELS, saved_encoder("modernbert", encoder, classifier_pooling="mean", num_hidden_layers=2))
 
 
 @pytest.mark.parametrize("frozen", [True, False])
