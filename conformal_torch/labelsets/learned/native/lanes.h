@@ -15,7 +15,7 @@
 #if defined(__GNUC__) && __GNUC__ >= 12 && !defined(__clang__) && !defined(CONFORMAL_PLAIN_LOOPS)
 #define LANE_KERNEL    \
   CONFORMAL_VECTORISED \
-      __attribute__((optimize("no-loop-unroll-and-jam", "no-tree-loop-distribute-patterns", "fp-contract=off")))
+  __attribute__((optimize("no-loop-unroll-and-jam", "no-tree-loop-distribute-patterns", "fp-contract=off")))
 #define FOR_LANES(lane) _Pragma("GCC ivdep") _Pragma("GCC unroll 1") for (int lane = 0; lane < kLanes; ++lane)
 #else
 #define LANE_KERNEL
