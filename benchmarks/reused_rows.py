@@ -3,10 +3,12 @@
 from unittest import mock
 
 import numpy as np
+import torch
 
 import conformal_torch as ct
 from benchmarks.timing import cpu_seconds
 from conformal_torch.core.copies import SMALLEST_SHARE, SeenRows
+from conformal_torch.core.keys import shuffled
 from conformal_torch.core.predictor import Predictor
 
 TRIALS = 300_000
@@ -23,6 +25,7 @@ def false_refusals() -> int:
             values = rng.integers(spread, size=rows)
         else:
             values = rng.zipf(1.2, rows) if trial % 3 == 1 else rng.poisson(spread**2 / 10, rows)
+        values = shuffled(torch.from_numpy(values), 0).numpy()  # Digests are spread over all 64 bits.
         refused += SeenRows.of(values[: sizes[0]]).copied_share(values[sizes[0] :]) >= SMALLEST_SHARE
     return refused
 

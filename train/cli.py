@@ -98,6 +98,7 @@ def main(arguments: list[str] | None = None) -> int:
         # Batches are slices of tensors in memory, which worker processes would only slow down.
         warnings.filterwarnings("ignore", ".*does not have many workers")
         warnings.filterwarnings("ignore", ".*smaller than the logging interval")  # True of any small file.
+        warnings.filterwarnings("ignore", "the best checkpoint")  # The run's last step calibrates that one.
         warnings.filterwarnings("ignore", ".*tensorboardX")  # Without TensorBoard, the logs are CSV files.
         warnings.filterwarnings("ignore", ".*LeafSpec")  # Between Lightning and torch; nothing a user can change.
         warnings.filterwarnings("ignore", ".*args parameter is intended")  # They are the command line's own.
