@@ -12,20 +12,21 @@ _GROUPS_NAMED_IN_A_WARNING = 5
 
 def exact_alpha(alpha: float) -> Fraction:
     """α as the decimal that the caller wrote: in floats, ⌈(n+1)(1−α)⌉ is sometimes off by one."""
+    if type(alpha) is float and 0 < alpha < 1:
+        return _level_of_float(alpha)
     try:
         # NumPy prints the shortest decimal for the tensor's own precision, so a float32 0.1 is one tenth.
-        exact = _level_of(str(alpha.detach().cpu().numpy().squeeze() if isinstance(alpha, Tensor) else alpha))
+        exact = Fraction(str(alpha.detach().cpu().numpy().squeeze() if isinstance(alpha, Tensor) else alpha))
     except (TypeError, ValueError, ZeroDivisionError):
         exact = None
-    if exact is None:
+    if exact is None or not 0 < exact < 1:
         raise ValueError(f"alpha must be a number strictly between 0 and 1 (0.1 asks for 90% coverage), got {alpha!r}")
     return exact
 
 
 @lru_cache
-def _level_of(text: str) -> Fraction | None:
-    exact = Fraction(text)
-    return exact if 0 < exact < 1 else None
+def _level_of_float(alpha: float) -> Fraction:
+    return Fraction(str(alpha))
 
 
 def conformal_rank(n: int, alpha: Fraction) -> int:

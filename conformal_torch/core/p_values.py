@@ -18,10 +18,15 @@ def rank_among(calibration: dict[Group, Tensor], members: dict[Group, Tensor]) -
     return partial(_p_values, [calibration.get(group) for group in members], list(members.values()))
 
 
+def rank_among_all(calibration: Tensor) -> PValues:
+    """Gives the p-values of any rows, from the sorted scores of a calibration without groups."""
+    return partial(_p_values, [calibration], [])
+
+
 def _p_values(calibrations: list[Tensor | None], members: list[Tensor], scores: Tensor, rows: Tensor) -> Tensor:
     # On the CPU, because a GPU divides by multiplying with the reciprocal, which can lift a p-value above α.
     flat = scores.cpu().numpy().ravel()
-    if len(members) == 1:
+    if len(calibrations) == 1:
         p_values = _ranked(flat, calibrations[0])
     else:
         group_of_row = np.empty(sum(map(len, members)), np.int64)

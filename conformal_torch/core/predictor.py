@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, Generic, Self, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,8 @@ from conformal_torch.core.groups import Group, rows_by_group
 from conformal_torch.core.inputs import Array, as_device, as_tensor, count_rows, refuse_rounded, refuse_rows
 from conformal_torch.core.level import exact_alpha, rows_needed, too_few_rows
 from conformal_torch.core.matching import Matcher, MatchesInputs, Method
-from conformal_torch.core.p_values import rank_among
+from conformal_torch.core.names import Names
+from conformal_torch.core.p_values import rank_among, rank_among_all
 from conformal_torch.core.promise import Outcomes, Promise, SideShare
 from conformal_torch.core.region import PValues, Region
 from conformal_torch.core.remembered import RemembersUsage
@@ -256,6 +258,8 @@ class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generi
         calibration = self._calibrated()
         if calibration and next(iter(calibration.values())).ndim != 1:
             return None
+        if groups is None and None in calibration:
+            return rank_among_all(calibration[None])
         return rank_among(calibration, self._rows_by_group(groups, rows))
 
     def _level(self, alpha: float | None) -> Fraction:
@@ -284,10 +288,15 @@ class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generi
 
     def _thresholds(self, alpha: float | None, groups: Array | None, rows: int) -> Tensor:
         """float64 `[rows, ...]` on the CPU: each row gets its group's threshold."""
+        calibration = self._calibrated()
+        if groups is None and None in calibration:
+            # NumPy takes a tenth of torch's time, which counts when a service asks for one row.
+            (shared,) = self._group_thresholds(calibration, [None], alpha)
+            values = np.empty((rows, *shared.shape))
+            values[:] = shared.tolist()
+            return torch.from_numpy(values)
         members = self._rows_by_group(groups, rows)
-        found = self._group_thresholds(self._calibrated(), list(members), alpha)
-        if len(found) == 1:  # NumPy takes a tenth of torch's time, which counts when a service asks for one row.
-            return torch.from_numpy(found[0].numpy()[None].astype(float).repeat(rows, axis=0))
+        found = self._group_thresholds(calibration, list(members), alpha)
         thresholds = torch.empty(
             rows, *torch.broadcast_shapes(*(each.shape for each in found)), dtype=torch.float64, device="cpu"
         )
@@ -299,6 +308,8 @@ class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generi
         self, calibration: dict[Group, Tensor], groups: list[Group], alpha: float | None
     ) -> list[Tensor]:
         level = self._level(alpha)
+        if len(groups) == 1 and (known := self._known_thresholds.get((groups[0], level))) is not None:
+            return [known]
         needed = self._rows_needed(level)
         sizes = {group: len(calibration.get(group, ())) for group in groups}
         too_small = {group: size for group, size in sizes.items() if size < needed}
@@ -316,7 +327,8 @@ class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generi
         calibrating = method.__name__ == "calibrate"
         if calibrating and self._calibration is not None and self._calibrated_fits != self._fits():
             self._forget_names()
-        known, matcher = self._known_names(), self._match(arguments, learns=calibrating or self._calibration is None)
+        known = self._known_names()
+        matcher = self._match(arguments, known, learns=calibrating or self._calibration is None)
         if calibrating:
             if self.score.task == "regression":
                 refuse_rounded(as_tensor(arguments.get("target"), "target").dtype)
@@ -332,10 +344,10 @@ class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generi
             self._remember_names(matcher.names)
         return result
 
-    def _match(self, arguments: dict[str, Any], *, learns: bool = False) -> Matcher:
+    def _match(self, arguments: dict[str, Any], known: Names, *, learns: bool = False) -> Matcher:
         """Replaces the arrays among `arguments` by plain ones, in the calibration's order."""
-        matcher, rows = Matcher(self._known_names(), learns, self.score, self.needs_several_models), None
-        if isinstance(region := arguments.get("region"), Region):
+        matcher, rows = Matcher(known, learns, self.score, self.needs_several_models), None
+        if "region" in arguments and isinstance(region := arguments["region"], Region):
             matcher.order, rows = (region._matcher or matcher).order, len(region)
         matcher.match(arguments, rows)
         return matcher

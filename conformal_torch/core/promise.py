@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from conformal_torch.core.chance import Chance, range_of_chance
-from conformal_torch.core.inputs import Array
+from conformal_torch.core.inputs import Array, marked_cells
 
 if TYPE_CHECKING:
     from conformal_torch.core.region import Region, Size
@@ -62,7 +62,7 @@ class Promise:
 
     def label_outcomes(self, region: "Region", target: Tensor, outcomes: Outcomes) -> tuple[Tensor, Outcomes]:
         """Gives label numbers, and an outcome for each. By default every true label shares the outcome of its row."""
-        row, label = target.nonzero(as_tuple=True)
+        row, label = marked_cells(target)
         return label, Outcomes(outcomes.value[row], outcomes.weight[row])
 
     def size(self, region: "Region") -> "Size":

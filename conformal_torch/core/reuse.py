@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from conformal_torch.core.rows import Rows
 from conformal_torch.core.usage import DigestSample
@@ -18,8 +19,10 @@ def row_digests(rows: Rows) -> np.ndarray:
     """Digests each row's text, or else its outputs and truth, as int64. Files hold these, so they never change."""
     if rows.texts is not None:
         return text_digests(rows.texts)
-    parts = [each[..., None].flatten(1).float().cpu().numpy() for each in (rows.preds, rows.target)]
-    return _hashed(np.ascontiguousarray(np.hstack(parts), "<f4"))
+    preds, target = (each[..., None].flatten(1) for each in (rows.preds, rows.target))
+    values = torch.empty(len(rows), preds.shape[1] + target.shape[1], dtype=torch.float32, device="cpu")
+    values[:, : preds.shape[1]], values[:, preds.shape[1] :] = preds, target
+    return _hashed(values.numpy().astype("<f4", copy=False))
 
 
 def text_digests(texts: Iterable[str]) -> np.ndarray:

@@ -142,7 +142,7 @@ class Score(MatchesInputs, Configured, Storable, ABC):
         """Raises if the scores of the calibration rows show that the score does not suit them."""
 
     def _known_names(self) -> Names:
-        return self._fitted_names._replace(outputs=self.label_names) if self.label_names else self._fitted_names
+        return Names(self.label_names, *self._fitted_names[1:]) if self.label_names else self._fitted_names
 
     def _call(self, method: Method, arguments: dict[str, Any]) -> Any:
         fitting = method.__name__ == "fit"

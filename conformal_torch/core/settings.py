@@ -42,6 +42,8 @@ def positive_number(value: object, name: str, *, zero: bool = False, infinite: b
 
 def whole_number(value: Any, name: str, least: int, most: int | None = 2**63 - 1) -> int:
     """Returns `value` if it is a whole number from `least` to `most`, both included."""
+    if type(value) is int and least <= value and (most is None or value <= most):
+        return value
     with suppress(TypeError):
         if not isinstance(value, bool) and least <= operator.index(value) <= (math.inf if most is None else most):
             return operator.index(value)

@@ -34,7 +34,7 @@ class LabelCounts:
     def of(cls, preds: np.ndarray, target: np.ndarray, inputs: str) -> Self:
         """Counts rows with `preds` `[B, c]`, which are `inputs`, and a bool `target` `[B, c]`."""
         empty, are_logits = np.asarray(~target.any(axis=1)), inputs == "logits"
-        rows, labels = np.nonzero(preds >= (0 if are_logits else 0.5))
+        rows, labels = np.divmod(np.flatnonzero(preds >= (0 if are_logits else 0.5)), preds.shape[1])
         chances = preds[rows, labels].astype(np.float64)
         chances = 1 / (1 + np.exp(-chances)) if are_logits else chances
         best = np.zeros(len(preds))

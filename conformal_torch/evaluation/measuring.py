@@ -67,7 +67,7 @@ def evaluate(
     if not isinstance(predictor, Predictor):
         raise ValueError(f"predictor must be a calibrated predictor, got a {type(predictor).__name__}")
     given = {"preds": preds, "target": target, "features": features, "groups": groups}
-    predictor._match(given)
+    predictor._match(given, predictor._known_names())
     preds, target, features, groups = given.values()
     if predictor.needs_several_models and isinstance(preds, list | tuple):
         preds = torch.stack([as_tensor(each, "preds") for each in preds], dim=1)
@@ -128,14 +128,18 @@ def measure(
     target = predictor.score.answer_target(rows.target, request.n_outputs)
     as_given, rows = rows, replace(rows, target=as_tensor(target, "target").to(rows.target.device))
     region = request.region(rows)
-    outcomes = counting_other_labels(region.promise.outcomes(region, rows.target), rows, region.promise.name)
     scores = predictor.scores(rows.preds, rows.target, features=rows.features)
+    lowest = predictor.lowest_thresholds(rows.preds, rows.features) if request.non_empty else None
+    if predictor.covers_by_p_value and scores.ndim == 1:  # The region would only score the truth again.
+        outcomes = predictor.outcomes(scores, alpha=request.alpha, groups=groups, lowest=lowest)
+    else:
+        outcomes = region.promise.outcomes(region, rows.target)
+    outcomes = counting_other_labels(outcomes, rows, region.promise.name)
     p_values = None
     if predictor.covers_by_p_value:
         p_values = predictor.p_value_of_scores(scores, groups=groups)
         p_values[torch.from_numpy(has_other_labels(rows))] = 0
     tally.update(outcomes, rows.groups, p_values)
-    lowest = predictor.lowest_thresholds(rows.preds, rows.features) if request.non_empty else None
     shares = predictor.side_shares(scores, alpha=request.alpha, groups=groups, lowest=lowest).items()
     tally.update_side_shares(
         {name: each._replace(outcomes=counting_other_labels(each.outcomes, rows, name)) for name, each in shares}

@@ -129,12 +129,14 @@ class Timeline:
     def _add(self, lines: np.ndarray) -> None:
         lines = np.concatenate([self.blocks, lines])
         lines = lines[lines[:, _FIRST].argsort(kind="stable")]
-        while True:
-            spans = np.floor(np.ldexp(lines[:, _FIRST], -self.exponent))
-            starts = np.flatnonzero(np.diff(spans, prepend=-np.inf))
-            if len(starts) <= _MOST_BLOCKS:
-                break
-            self.exponent += 1
+
+        def first_lines(exponent: int) -> np.ndarray:
+            return np.flatnonzero(np.diff(np.floor(np.ldexp(lines[:, _FIRST], -exponent)), prepend=-np.inf))
+
+        for step in (8, 1):  # The first rows may need spans that are 2^60 times as long.
+            while len(first_lines(self.exponent + step - 1)) > _MOST_BLOCKS:
+                self.exponent += step
+        starts = first_lines(self.exponent)
         self.blocks = np.add.reduceat(lines, starts)
         self.blocks[:, _FIRST] = lines[starts, _FIRST]
         self.blocks[:, _LAST] = np.maximum.reduceat(lines[:, _LAST], starts)
@@ -142,13 +144,15 @@ class Timeline:
 
 def _evidence(inside: np.ndarray, whole: np.ndarray, alpha: float, dependence: float) -> np.ndarray:
     """Says how clearly each stretch is worse than the rest. Each is given by its rows, weight and covered weight."""
+    is_bad = inside[:, 2] / inside[:, 1] < min(whole[2] / whole[1], 1 - alpha * (1 + _LEAST_SHORTFALL))
+    is_bad &= np.minimum(inside[:, 0], whole[0] - inside[:, 0]) >= _FEWEST_INDEPENDENT_ROWS * dependence
+    evidence, inside = np.zeros(len(inside)), inside[is_bad]
     rows, share, rest = inside[:, 0], inside[:, 2] / inside[:, 1], whole - inside
     ratio = log_likelihood(rows, share) + log_likelihood(rest[:, 0], rest[:, 2] / rest[:, 1].clip(min=1e-12))
     ratio -= log_likelihood(whole[0], whole[2] / whole[1])
     # Short stretches are many, so each needs more evidence.
-    evidence = np.sqrt(2 * ratio.clip(min=0) / dependence) - np.sqrt(2 * np.log(whole[0] / rows))
-    is_bad = share < min(whole[2] / whole[1], 1 - alpha * (1 + _LEAST_SHORTFALL))
-    return np.where(is_bad & (np.minimum(rows, rest[:, 0]) >= _FEWEST_INDEPENDENT_ROWS * dependence), evidence, 0)
+    evidence[is_bad] = np.sqrt(2 * ratio.clip(min=0) / dependence) - np.sqrt(2 * np.log(whole[0] / rows))
+    return evidence
 
 
 def log_likelihood(rows: Any, share: Any) -> Any:

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from conformal_torch.core.inputs import marked_cells
 from conformal_torch.core.keys import shuffled
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.promise import Outcomes
 from conformal_torch.core.region import Region
 from conformal_torch.core.rows import Rows
+from conformal_torch.labelsets.sets import LabelSets
 from conformal_torch.rules.label_boxes import true_labels
 from conformal_torch.rules.watching import outputs_of
 
@@ -74,7 +76,7 @@ def count_guesses(tally: "Tally", predictor: Predictor, rows: Rows, region: Regi
     if predictor.needs_several_models:
         return
     if predictor.score.task == "labels":
-        _count_labels(tally, predictor.score, rows)
+        _count_labels(tally, predictor.score, rows, region)
         return
     center = region.center if hasattr(region, "center") else sum(region.bounds()) / 2
     truth = rows.target.cpu().double().numpy().reshape(len(rows), -1)
@@ -119,9 +121,9 @@ def usefulness_of(tally: "Tally", alpha: float, names: list[str]) -> Usefulness 
     return Usefulness(text, weakness, share, automation, fixed, [])
 
 
-def _count_labels(tally: "Tally", score: Any, rows: Rows) -> None:
+def _count_labels(tally: "Tally", score: Any, rows: Rows, region: Region) -> None:
     if hasattr(score, "label_probabilities"):
-        judge = score.region(rows.preds, math.inf, features=rows.features)
+        judge = region if isinstance(region, LabelSets) else score.region(rows.preds, math.inf, features=rows.features)
         # The best score ranks rows almost as well as `label_probabilities`, which takes 10 to 40 times as long.
         best, lowest = (each.cpu() for each in judge._best_guess())
         sureness = -(1e6 * lowest).asinh()
@@ -131,7 +133,7 @@ def _count_labels(tally: "Tally", score: Any, rows: Rows) -> None:
         outputs, truth = outputs_of(score, rows.preds), rows.target.cpu() == 1
         best, sureness = outputs > 0.5, torch.maximum(outputs, 1 - outputs).prod(dim=1).logit(1e-12)
         known = (truth | (rows.target.cpu() == 0)).all(dim=1).double()
-    right, keys = (best == truth).all(dim=1), _combination_keys(truth)
+    right, keys = torch.from_numpy((best.numpy() == truth.numpy()).all(axis=1)), _combination_keys(truth)
     for row, others in enumerate(() if rows.other_labels is None else rows.other_labels):
         if others:  # It is on no list of the model's labels, so it gets a key of its own.
             right[row], keys[row] = False, -1 - int(rows.keys[row])
@@ -141,7 +143,7 @@ def _count_labels(tally: "Tally", score: Any, rows: Rows) -> None:
 
 
 def _combination_keys(truth: Tensor) -> Tensor:
-    row, label = truth.nonzero(as_tuple=True)
+    row, label = marked_cells(truth)
     # 52 bits, which JSON readers keep.
     return torch.zeros(len(truth), dtype=torch.int64, device="cpu").index_add(0, row, shuffled(label, 1)) & (2**52 - 1)
 

@@ -239,7 +239,7 @@ class OutputFinder:
     def _named(self, spec: str, column_of: dict[str, str], *, is_listed: bool) -> SavedOutputs:
         table, given = self._table, self._given
         names, columns = list(column_of), list(column_of.values())
-        width = self._first.numbers(columns).shape[1]
+        width = self._first.numbers(columns).shape[1] if len(columns) == 1 else len(columns)
         if len(columns) == 1 and (width > 1 or (given and (names == columns or spec in self._usual.exact))):
             if given and len(given) != width:
                 raise ValueError(

@@ -64,34 +64,34 @@ def checked_names(names: Iterable[str] | None, n_labels: int | None = None) -> l
     return names
 
 
-def checked_outputs(preds: Array, n_labels: int, inputs: str | None, *, copy: bool = False) -> Tensor:
-    """Returns logits or probabilities as contiguous float32 or float64 `[B, c]` on the CPU, losing no precision.
+def output_values(preds: Tensor, n_labels: int, inputs: str | None, *, copy: bool = False) -> np.ndarray:
+    """Returns logits or probabilities as contiguous float32 or float64 `[B, c]`, losing no precision.
 
     With `inputs` None they are taken as logits, unless they are plainly probabilities.
     """
-    preds = _matrix(as_tensor(preds, "preds"), "preds", n_labels)
+    preds = _matrix(preds, "preds", n_labels)
     if preds.layout != torch.strided:
         raise ValueError("preds is sparse, but must be dense, with an output for every label")
-    dtype = torch.float32 if preds.is_floating_point() and preds.element_size() <= 4 else torch.float64
-    is_shared = preds.is_cpu and preds.dtype == dtype
+    given = preds.dtype
+    dtype = torch.float32 if given.is_floating_point and given.itemsize <= 4 else torch.float64
+    is_shared = preds.is_cpu and given == dtype
     values = (preds if is_shared else preds.to("cpu", dtype)).numpy()
     # NumPy copies, because it asks for huge pages, which fill several times faster.
     values = values.copy() if copy and is_shared else np.ascontiguousarray(values)
-    outputs = torch.from_numpy(values)
     if values.size == 0:
-        return outputs
-    smallest = values.min()
+        return values
+    smallest = values.item(values.argmin())  # Like min, it finds any NaN, but it starts several times sooner.
     if math.isnan(smallest):
-        refuse_rows(outputs.isnan(), "preds has NaN")
+        refuse_rows(preds.isnan(), "preds has NaN")
     if inputs == "probabilities" and not 0 <= smallest <= values.max() <= 1:
-        refuse_rows((outputs < 0) | (outputs > 1), "probabilities are outside [0, 1]", 'for logits use inputs="logits"')
+        refuse_rows((preds < 0) | (preds > 1), "probabilities are outside [0, 1]", 'for logits use inputs="logits"')
     if inputs is None and 0 <= smallest <= values.max() <= 1 and are_probabilities(values):
         raise ValueError(
             f"preds look like probabilities, since all {values.size:,} values lie between 0 and 1, but logits are "
             'expected: pass the outputs from before the sigmoid, or calibrate with inputs="probabilities". '
             'If they are logits, say so with inputs="logits"'
         )
-    return outputs
+    return values
 
 
 def checked_labels(target: Array, rows: int, n_labels: int, *, drop_missing: bool) -> Labels:

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from conformal_torch.core.inputs import Array
+from conformal_torch.core.inputs import Array, as_tensor
 from conformal_torch.core.score import Score
 from conformal_torch.core.settings import true_or_false
 from conformal_torch.core.state import State
-from conformal_torch.labelsets.checks import Labels, checked_inputs, checked_labels, checked_names, checked_outputs
+from conformal_torch.labelsets.checks import Labels, checked_inputs, checked_labels, checked_names, output_values
 
 
 class ClassifierScore(Score):
@@ -44,9 +45,9 @@ class ClassifierScore(Score):
         settings = super().settings
         return settings | {"inputs": self.stated_inputs} if "inputs" in settings else settings
 
-    def checked_outputs(self, given: Array, n_labels: int, *, copy: bool = False) -> Tensor:
+    def checked_outputs(self, given: Array, n_labels: int) -> Tensor:
         """Returns `preds` that are already matched as contiguous float32 or float64 `[B, c]` on the CPU."""
-        return checked_outputs(given, n_labels, self.stated_inputs, copy=copy)
+        return torch.from_numpy(output_values(as_tensor(given, "preds"), n_labels, self.stated_inputs))
 
     def checked_labels(self, given: Array, rows: int, n_labels: int) -> Labels:
         """Returns a matched `target` as bools, with the rows that have an unknown label if those may be left out."""

@@ -103,14 +103,13 @@ class InteractionScore(LabelScore, kind="interaction_score"):
         self._interactions = Interactions(penalty, self._weight)
         self.penalty = penalty
 
-    def _search(self, outputs: Tensor) -> PairwiseSearch:
+    def _search(self, outputs: np.ndarray) -> PairwiseSearch:
         probabilities = self.inputs == "probabilities"
         if not callable(self._phi):
             power = 0.0 if isinstance(self._phi, str) else self._phi
-            values = outputs.numpy()
-            unused = np.zeros(len(values), np.int64)
-            return PairwiseSearch(self._interactions, values, unused, probabilities, power)
-        off, on = _costs_of_function(self._phi, outputs, probabilities)
+            unused = np.zeros(len(outputs), np.int64)
+            return PairwiseSearch(self._interactions, outputs, unused, probabilities, power)
+        off, on = _costs_of_function(self._phi, torch.from_numpy(outputs), probabilities)
         cheaper = torch.minimum(off, on)
         rough = cheaper.double().sum(dim=1)  # The integer sum wraps around where this one is out of range.
         least = torch.where(rough.abs() < 2 * _search.MAX_UNITS, cheaper.sum(dim=1), to_units(rough * _search.UNIT))

@@ -42,15 +42,16 @@ class Members:
         n_labels: int,
         names: list[str] | None,
         p_values: PValues | None,
-        device: torch.device,
+        device: torch.device | None,
         whole_only: bool = False,
     ) -> None:
         self._listing, self._n_labels, self._names = listing, n_labels, names
         self._p_values, self._device = p_values, device
         self._absent = ~listing.complete.numpy() if whole_only else None
         self._counts = listing.counts.numpy() if self._absent is None else listing.counts.numpy() * ~self._absent
-        flags = torch.from_numpy(self._counts), listing.complete, listing.ranked, listing.generated
-        on_device = flags if device.type == "cpu" else (flag.to(device) for flag in flags)
+        counts = listing.counts if self._absent is None else torch.from_numpy(self._counts)
+        flags = counts, listing.complete, listing.ranked, listing.generated
+        on_device = flags if device is None else (flag.to(device) for flag in flags)
         self.counts, self.complete, self.ranked, self.generated = on_device
 
     def __len__(self) -> int:

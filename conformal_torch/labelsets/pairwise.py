@@ -41,7 +41,7 @@ class Interactions:
         return type(self), self._arguments
 
 
-@dataclass(frozen=True)
+@dataclass
 class PackedListing(Listing):
     """Members as the search stored them: 16 bytes each, sharing the labels that they have in common."""
 
@@ -59,7 +59,7 @@ class PackedListing(Listing):
         return _search.unpack_scores(self.blocks, self.places[index : index + 1])
 
 
-@dataclass(frozen=True)
+@dataclass
 class PairwiseSearch(Search):
     """The search over rows that are given as a model's outputs, or as costs by `of_costs`."""
 
@@ -82,7 +82,7 @@ class PairwiseSearch(Search):
         return cls(interactions, gains.contiguous().numpy(), least_scores.contiguous().numpy())
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "n_labels", self.values.shape[1])
+        self.n_labels = self.values.shape[1]
 
     def __len__(self) -> int:
         return len(self.values)

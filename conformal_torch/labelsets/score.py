@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from conformal_torch.core.inputs import Array, as_tensor, row_thresholds
+from conformal_torch.labelsets.checks import output_values
 from conformal_torch.labelsets.classifier_score import ClassifierScore
 from conformal_torch.labelsets.search import LabelProbabilities, Search
 from conformal_torch.labelsets.sets import LabelSets
@@ -22,8 +23,8 @@ class LabelScore(ClassifierScore):
         """The number of labels, which is None before `fit`."""
 
     @abstractmethod
-    def _search(self, outputs: Tensor) -> Search:
-        """The search over checked outputs: contiguous float32 or float64 `[B, c]` on the CPU, which it may keep."""
+    def _search(self, outputs: np.ndarray) -> Search:
+        """The search over checked outputs: contiguous float32 or float64 `[B, c]`, which it may keep."""
 
     @property
     def is_fitted(self) -> bool:
@@ -57,4 +58,4 @@ class LabelScore(ClassifierScore):
     def _checked_search(self, preds: Tensor, *, copy: bool) -> Search:
         if (n_labels := self.n_labels) is None:
             raise ValueError(f"the {type(self).__name__} is not fitted: call fit(target=...) first")
-        return self._search(self.checked_outputs(preds, n_labels, copy=copy))
+        return self._search(output_values(preds, n_labels, self.stated_inputs, copy=copy))

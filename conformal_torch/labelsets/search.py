@@ -1,4 +1,7 @@
-"""What `LabelSets` asks of a score: a search over one batch of rows. All tensors here are on the CPU."""
+"""What `LabelSets` asks of a score: a search over one batch of rows. All tensors here are on the CPU.
+
+Searches and listings are never changed. They are not frozen, because that shows in the time of a call on one row.
+"""
 
 import math
 import sys
@@ -17,7 +20,7 @@ MEMORY_LIMIT = 2 * 2**30
 """The most bytes that one result may take."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Effort:
     """What one call may spend."""
 
@@ -77,7 +80,7 @@ class Row(NamedTuple):
     scores: np.ndarray
 
 
-@dataclass(frozen=True)
+@dataclass
 class Listing(ABC):
     """The members that a search found. The fields are `[B]` and mean what they do in `Members`."""
 

@@ -249,6 +249,8 @@ class LabelSets(Region):
     def _size(self, quick: bool, workers: int | None, max_steps: int | None) -> Size:
         effort = self._effort(workers, max_steps, _STEPS_TO_COUNT_BEFORE_ESTIMATING)
         size = self._search.size(self._thresholds, quick, effort)
+        if self.threshold.is_cpu:
+            return size
         return Size(self._here(size.log_size), self._here(size.exact), self._here(size.standard_error))
 
     def _effort(
@@ -262,7 +264,7 @@ class LabelSets(Region):
         return Effort(min(workers, 1024), min(steps, _LARGEST), whole_only=whole_only)
 
     def _members(self, listing: Listing, whole_only: bool = False) -> Members:
-        device = self.threshold.device
+        device = None if self.threshold.is_cpu else self.threshold.device
         return Members(listing, self._search.n_labels, self.label_names, self._p_values, device, whole_only)
 
     def _listing(self, limit: int, algorithm: str, effort: Effort) -> Listing:

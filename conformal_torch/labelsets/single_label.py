@@ -117,10 +117,10 @@ class SingleLabelScore(LabelScore, kind="single_label_score"):
                 f"preds has shape {tuple(preds.shape)}, but must have shape (rows, classes), with at least 2 classes. "
                 "For a model with one logit, use InteractionScore"
             )
-        return self._search(self.checked_outputs(preds, self.n_labels or max(preds.shape[-1], 2)))
+        return self._search(self.checked_outputs(preds, self.n_labels or max(preds.shape[-1], 2)).numpy())
 
-    def _search(self, outputs: Tensor) -> Search:
-        values = outputs.numpy().astype(np.float64)
+    def _search(self, outputs: np.ndarray) -> Search:
+        values = outputs.astype(np.float64)
         if self.inputs == "probabilities":
             return ClassSearch(0.0 - np.log(values.clip(min=np.finfo(np.float64).smallest_subnormal)))
         values = values.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT)
@@ -137,7 +137,7 @@ class SingleLabelScore(LabelScore, kind="single_label_score"):
         return score
 
 
-@dataclass(frozen=True)
+@dataclass
 class ClassListing(Listing):
     """Each row's best classes and their scores, as `[B, limit]`. The first `counts` of them are members."""
 
@@ -152,14 +152,14 @@ class ClassListing(Listing):
         return Row(np.arange(listed.sum() + 1), self.classes[index][listed], self.class_scores[index][listed])
 
 
-@dataclass(frozen=True)
+@dataclass
 class ClassSearch(Search):
     """The search among single classes, whose `scores` are float64 `[B, c]`. It needs no work budget."""
 
     scores: np.ndarray
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "n_labels", self.scores.shape[1])
+        self.n_labels = self.scores.shape[1]
 
     def __len__(self) -> int:
         return len(self.scores)

@@ -52,7 +52,8 @@ class ColumnMoments(Storable, kind="column_moments"):
     def sums(self, values: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
         """`[3, c]`: the weighted sums of 1, of the deviations of `[B, c]` values, and of their squares."""
         weights, deviations = np.ones(len(values)) if weights is None else weights, values - self.pivot
-        return np.stack([np.full(len(self.pivot), weights.sum()), weights @ deviations, weights @ deviations**2])
+        first, second = weights @ deviations, weights @ np.square(deviations, out=deviations)
+        return np.stack([np.full(len(self.pivot), weights.sum()), first, second])
 
     def fading_into(self, values: np.ndarray) -> Self:
         """Gives the moments that have also seen these `[B, c]` values, and in which older rows count less."""

@@ -101,7 +101,8 @@ class StoredAlarm:
             known = ~scores.isnan().cpu().numpy()
             series = scores.cpu().numpy()[known, None]
             if watch is not None and watch.moments:
-                columns = errors_of(score, outputs_of(score, rows.preds), rows.target)[known]
+                columns = errors_of(score, outputs_of(score, rows.preds), rows.target)
+                columns = columns if known.all() else columns[known]
         else:
             return []
         return [series.T.tolist(), watch and watch.moments and watch.moments.sums(columns).tolist()]

@@ -13,7 +13,7 @@ from conformal_torch.core.dependence import depends_on_neighbors, rows_per_indep
 from conformal_torch.core.inputs import Array, as_tensor
 from conformal_torch.core.score import Score
 from conformal_torch.core.state import State, Storable
-from conformal_torch.labelsets.checks import checked_labels, checked_outputs
+from conformal_torch.labelsets.checks import checked_labels, output_values
 from conformal_torch.regression.checks import checked_preds
 from conformal_torch.rules.martingale import Martingales
 from conformal_torch.rules.movement import ColumnMoments, Movement
@@ -91,7 +91,8 @@ def outputs_of(score: Score, preds: Array, width: int | None = None) -> Tensor:
         if score.inputs == "quantiles" and given.ndim == 3:  # The middle of two quantiles stands for them.
             given = given.double().mean(dim=2)
         return checked_preds(given.flatten(1) if given.ndim > 2 else given, width).cpu()
-    outputs = checked_outputs(given, width or given.shape[-1], getattr(score, "stated_inputs", score.inputs)).double()
+    values = output_values(given, width or given.shape[-1], getattr(score, "stated_inputs", score.inputs))
+    outputs = torch.from_numpy(values).double()
     return outputs.sigmoid() if score.inputs == "logits" else outputs
 
 
@@ -105,7 +106,9 @@ def errors_of(score: Score, outputs: Tensor, target: Array) -> np.ndarray:
         truth = outputs
     else:
         truth = checked_labels(target, *outputs.shape, drop_missing=score.drop_missing).on
-    return truth.to(torch.float64, copy=True).sub_(outputs).numpy()
+    errors = (truth if truth.dtype == torch.bool else truth.double()).numpy().astype(np.float64)
+    errors -= outputs.numpy()
+    return errors
 
 
 def output_series(score: Score, outputs: Tensor) -> np.ndarray:

@@ -38,6 +38,17 @@ def test_a_limit_keeps_the_best_members(case, limit):
         assert members.complete.item() == (len(inside) <= limit)
 
 
+@settings(max_examples=400)
+@given(cases(), st.integers(1, 9))
+def test_the_best_few_of_all_combinations(case, limit):
+    everything = case.score.region(np.reshape(case.logits, (1, -1)), np.inf)
+    members = everything.members(limit)
+    assert members.scores(0).tolist() == sorted(case.scores)[:limit]
+    assert members.complete.item() == (len(case.scores) <= limit)
+    if case.scores.max() < 2**24:  # Ties come in the same order as from a search that starts with every label.
+        assert members.indices(0) == everything.members().indices(0)[:limit]
+
+
 @settings(max_examples=300)
 @given(cases(), st.integers(0, 40))
 def test_counts_and_sizes(case, limit):

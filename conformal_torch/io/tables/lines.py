@@ -5,7 +5,8 @@ import gzip
 import io
 import zlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import BinaryIO
 
@@ -57,7 +58,7 @@ class Lines:
             while self._live and not any(map(str.strip, self._ahead)):
                 if not self._live.has_arrived(_PATIENCE):
                     return True
-                if len(self._ahead) > HEAD_ROWS or not self._read_ahead():
+                if len(self._ahead) > HEAD_ROWS or not next(self._reading_ahead(), ""):
                     break
         except TableError as error:
             self._error = error
@@ -68,11 +69,10 @@ class Lines:
         return self
 
     def __next__(self) -> str:
-        line = self._ahead.popleft() if self._ahead else self._read()
-        if not line:
-            raise StopIteration
+        if not self._ahead:
+            next(self._reading_ahead())
         self.number += 1
-        return line
+        return self._ahead.popleft()
 
     def peek(self, count: int, characters: int = 0, needed: int = 1) -> list[str]:
         """Up to `count` of the coming lines, or fewer if they fill a batch that already has `characters`.
@@ -82,7 +82,7 @@ class Lines:
         """
         lines: list[str] = []
         try:
-            for line in chain(list(self._ahead), iter(self._read_ahead, "")) if count else ():
+            for line in chain(list(self._ahead), self._reading_ahead()) if count else ():
                 lines.append(line)
                 characters += len(line)
                 if len(lines) == count or characters > BATCH_CHARACTERS:
@@ -110,28 +110,26 @@ class Lines:
         self._ahead.extendleft(reversed(lines))
         self.number -= len(lines)
 
-    def _read_ahead(self) -> str:
-        if line := self._read():
-            self._ahead.append(line)
-        return line
-
-    def _read(self) -> str:
+    def _reading_ahead(self) -> Iterator[str]:
+        """Reads line after line into `_ahead`, as far as the caller iterates."""
         if self._error:
             raise self._error
-        number = self.number + len(self._ahead) + 1
+        number, limit = self.number + len(self._ahead) + 1, self.limit
         try:
-            line = self._live.read() if self._live else self.text.readline(self.limit + 1)
+            for line in iter(self._live.read if self._live else partial(self.text.readline, limit + 1), ""):
+                if len(line) > limit:
+                    raise row_too_long(f"{self.name}, line {number}")
+                if number == 1 and "\0" in line:
+                    raise self._undecodable(number)
+                self._ahead.append(line)
+                yield line
+                number += 1
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):
                 number += error.object[: error.start].count(b"\n")  # Text is decoded some lines ahead.
             raise self._undecodable(number) from None
         except GZIP_ERRORS as error:
             raise TableError(f"{self.name}: the gzip file is damaged or cut short ({error})") from None
-        if len(line) > self.limit:
-            raise row_too_long(f"{self.name}, line {number}")
-        if number == 1 and "\0" in line:
-            raise self._undecodable(number)
-        return line
 
     def _undecodable(self, number: int) -> TableError:
         if named := unread_format(self.name):

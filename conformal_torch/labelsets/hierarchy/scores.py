@@ -205,7 +205,7 @@ class ParentScore(_ScoreWithParents, kind="parent_score"):
     def _inner_logits(self, logits: np.ndarray) -> np.ndarray:
         return self._families.pooled(logits)
 
-    def _search(self, outputs: Tensor) -> Search:
+    def _search(self, outputs: np.ndarray) -> Search:
         return self.region(outputs, math.inf)._search
 
 
@@ -268,8 +268,8 @@ class HierarchyScore(_ScoreWithParents, kind="hierarchy_score"):
     def _inner_logits(self, logits: np.ndarray) -> np.ndarray:
         return self._tree.tip_logits(logits)
 
-    def _search(self, outputs: Tensor) -> Search:
-        tips = cast(TipSearch, self._inner()._search(self._logits(outputs)))
+    def _search(self, outputs: np.ndarray) -> Search:
+        tips = cast(TipSearch, self._inner()._search(self._logits(torch.from_numpy(outputs)).numpy()))
         if self._interactions is None:
             self._interactions = without_kin(tips.interactions, self._tree)
         return TreeSearch(restricted(tips, self._interactions), self._tree)

@@ -52,7 +52,7 @@ def _below_the_ban(thresholds: Tensor) -> Tensor:
     return thresholds.where(thresholds == math.inf, thresholds.clamp(max=math.nextafter(_RULED_OUT, 0)))
 
 
-@dataclass(frozen=True)
+@dataclass
 class TreeListing(Listing):
     """A listing of tips, which gives whole combinations."""
 
@@ -72,7 +72,7 @@ class TreeListing(Listing):
         return _shown(self.tips.scores(index))
 
 
-@dataclass(frozen=True)
+@dataclass
 class TreeSearch(Search):
     """A search of combinations, by a search of their `tips` whose interactions are `without_kin`."""
 
@@ -80,7 +80,7 @@ class TreeSearch(Search):
     tree: Tree
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "n_labels", self.tips.n_labels)
+        self.n_labels = self.tips.n_labels
 
     def __len__(self) -> int:
         return len(self.tips)

@@ -31,7 +31,7 @@ def _widths(best: np.ndarray) -> np.ndarray:
     return 1 + np.maximum(best, 0) / _EASY_ROW_GAP
 
 
-@dataclass(frozen=True)
+@dataclass
 class AdaptiveListing(Listing):
     """The learned search's listing, with its scores rescaled."""
 
@@ -50,7 +50,7 @@ class AdaptiveListing(Listing):
         return _rescaled(self.plain.scores(index), self.best[index])
 
 
-@dataclass(frozen=True)
+@dataclass
 class AdaptiveSearch(Search):
     """The search of the adaptive score. `best` holds each row's lowest score in the `plain` search."""
 
@@ -71,7 +71,7 @@ class AdaptiveSearch(Search):
         return self.of(plain) if banned is None else type(self)(plain, self.best)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "n_labels", self.plain.n_labels)
+        self.n_labels = self.plain.n_labels
 
     def __len__(self) -> int:
         return len(self.best)

@@ -6,7 +6,6 @@ from typing import Self
 
 import numpy as np
 from threadpoolctl import threadpool_limits
-from torch import Tensor
 
 from conformal_torch.core.inputs import Array, as_tensor
 from conformal_torch.core.settings import true_or_false, whole_number
@@ -104,9 +103,9 @@ class LearnedInteractionScore(LabelScore, kind="learned_interaction_score"):
         with threadpool_limits(1, user_api="blas"):
             self._model = fit_model(outputs, truth, train, self.inputs == "probabilities", self.seed)
 
-    def _search(self, outputs: Tensor) -> Search:
+    def _search(self, outputs: np.ndarray) -> Search:
         assert self._model is not None
-        search = LearnedSearch(self._model, outputs.numpy(), self._model.interactions)
+        search = LearnedSearch(self._model, outputs, self._model.interactions)
         return AdaptiveSearch.of(search) if self._adaptive else search
 
     def state(self) -> State:

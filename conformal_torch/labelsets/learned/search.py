@@ -18,7 +18,7 @@ from conformal_torch.labelsets.search import Count, Effort, Listing, Minima, Row
 _EXACT_COUNTS = 30.0  # Below e^30, a count can be recovered from its logarithm.
 
 
-@dataclass(frozen=True)
+@dataclass
 class MergedListing(Listing):
     """A listing that holds both searches' members, and merges them when a row is asked for."""
 
@@ -39,7 +39,7 @@ class MergedListing(Listing):
         return Row(*self.model.merge(self.entries, self.entry_scores, self.base.rows(index), places, self.limit))
 
 
-@dataclass(frozen=True)
+@dataclass
 class LearnedSearch(Search):
     """The learned score's search of a batch. It keeps no costs, which are large and quick to make again."""
 
@@ -50,7 +50,7 @@ class LearnedSearch(Search):
     """bool `[c]`: `minima` ignores the entries that hold one of these labels."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "n_labels", self.outputs.shape[1])
+        self.n_labels = self.outputs.shape[1]
 
     def __len__(self) -> int:
         return len(self.outputs)

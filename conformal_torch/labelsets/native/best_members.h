@@ -1,6 +1,7 @@
 // The k best members of a set, at a cost that follows k and not the size of the set.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <memory>
 #include <vector>
@@ -35,6 +36,7 @@ class BestMembers {
 
  private:
   static constexpr Cost kSmallestWidth = Cost{1} << 28;
+  static constexpr size_t kFew = 8;
 
   bool pass(const RowCosts& costs, Cost above, Cost up_to, Budget& budget, Collector& found) {
     found.open(above, up_to);
@@ -43,6 +45,8 @@ class BestMembers {
   }
 
   bool search(const RowCosts& costs, Cost threshold, size_t keep, Budget& budget, Collector& found) {
+    if (threshold == kMaxCost - 1 && keep <= kFew) threshold = bound_of_few(costs, keep, budget.another(kMaxCost));
+
     // Most sets are small, and one pass lists them.
     const int64_t short_pass = std::min<int64_t>(budget.left(), 8 * keep + 32 * int64_t{costs.labels()} + 4096);
     Budget first = budget.another(short_pass);
@@ -66,6 +70,25 @@ class BestMembers {
       }
       above = up_to;
     }
+  }
+
+  // A score that `keep` combinations reach: the greedy one, and its best neighbours. It rules out most labels.
+  Cost bound_of_few(const RowCosts& costs, size_t keep, Budget budget) {
+    greedy_.run(costs, budget);
+    std::array<Cost, kFew> lowest;
+    lowest.fill(kMaxCost - 1);
+    const auto offer = [&](Cost score) {
+      for (size_t rank = 0; rank < keep; ++rank) {
+        if (score < lowest[rank]) std::swap(score, lowest[rank]);
+      }
+    };
+    offer(greedy_.score);
+    for (Label label = 0; label < costs.labels(); ++label) {
+      // Interactions only add to the cost of a label that is off.
+      if (costs.gains[label] < lowest[keep - 1] - greedy_.score || greedy_.chosen.has(label))
+        offer(greedy_.switched(costs, label));
+    }
+    return lowest[keep - 1];
   }
 
   // `keep` combinations differ in at least log2(keep) labels, so the width starts at the cost of switching that many.
