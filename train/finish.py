@@ -9,13 +9,15 @@ import torch
 from pytorch_lightning import Trainer
 
 from conformal_torch import Predictor, evaluate
+from conformal_torch.core import near_copies
 from conformal_torch.core.console import say
 from conformal_torch.core.copies import SeenRows
+from conformal_torch.core.near_copies import Outlines
 from conformal_torch.core.reuse import sample_of
 from conformal_torch.core.rows import Rows
 from conformal_torch.core.usage import Usage
 from conformal_torch.fitting import fit_score
-from conformal_torch.io.learned_rows import remember_learned_rows
+from conformal_torch.io.learned_rows import LearnedRows, remember_used_rows
 from conformal_torch.rules.stored_alarm import ReferenceRows
 from conformal_torch.weights import record_weights
 from train.data import Outputs, SplitData
@@ -61,6 +63,8 @@ def finish(
     predictor.drift_reference = reference.reference()
     predictor.remember(data.usage())
     _remember_used_rows(predictor, data, folder.path / "model")
+    if predictor.score.task == "regression":  # Numbers come back rounded, and texts do not.
+        _remember_outlines(predictor, model, data, rows)
     record_weights(predictor, model, model.tokenizer).save(
         folder.path / CALIBRATION, store_rows=store_rows, force=folder.force
     )
@@ -107,8 +111,16 @@ def _outputs(model: Model, data: SplitData, split: str) -> Outputs:
 def _remember_used_rows(predictor: Predictor, data: SplitData, model: Path) -> None:
     """Lets the command refuse to calibrate on the rows that the run has learned from, and notice them in a test."""
     train, validation, calibration = (data.row_digests(split, model) for split in NAMES[:3])
-    remember_learned_rows(predictor, {"trained": SeenRows.of(train), "fitted": SeenRows.of(validation)})
+    LearnedRows({"trained": SeenRows.of(train), "fitted": SeenRows.of(validation)}).remember(predictor)
     predictor.remember(Usage(table={"hold_out": 0.0, "sample": sample_of([train, validation, calibration])}))
+
+
+def _remember_outlines(predictor: Predictor, model: Model, data: SplitData, rows: dict[str, Rows]) -> None:
+    """Lets the command recognise those rows also in a table that was saved with fewer digits."""
+    trained = Rows(keys=data.rows["train"], **_outputs(model, data, "train"))  # type: ignore[arg-type]
+    train, *used = (Outlines.of(each, "regression") for each in (trained, rows["validation"], rows["calibration"]))
+    LearnedRows(rounded=near_copies.sample_of(train)).remember(predictor)
+    remember_used_rows(predictor, Outlines.join(used))
 
 
 def _test(predictor: Predictor, test: Outputs, groups: list[str] | None) -> dict[str, Any]:

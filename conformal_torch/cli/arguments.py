@@ -83,7 +83,12 @@ def _calibrate(command: argparse.ArgumentParser) -> None:
     add("--train", metavar="FILE", help="the model's training rows, whose labels show which labels go together")
     add("--fit", metavar="FILE", help="other held-out rows, for a score that learns from the model's outputs")
     add("--fit-share", type=_share, metavar="SHARE", help="without --fit, fit on this share of --data (default: 0.5)")
-    add("--hold-out", type=_share, metavar="SHARE", help="keep this share of --data for evaluate on the same table")
+    add(
+        "--hold-out",
+        type=lambda text: 0.0 if text in ("0", "0.0") else _share(text),
+        metavar="SHARE",
+        help="keep this share of --data for evaluate on the same table (default: as before for that table, or 0)",
+    )
     add(
         "--seed",
         type=_whole_number(0, 2**32 - 1),
@@ -93,7 +98,7 @@ def _calibrate(command: argparse.ArgumentParser) -> None:
     )
     add("--order", choices=("time", "random"), help="split --data by its rows' order, or at random whatever they show")
     add("--time-column", metavar="COL", help="split by this column's dates or numbers: fit, calibrate, then hold out")
-    add("--gap", type=_whole_number(0), default=0, metavar="N", help="rows left out between parts in time (default: 0)")
+    add("--gap", type=_whole_number(0), metavar="N", help="rows left out between parts in time (default: as before)")
     add("--split-by", metavar="COLS", help="keep the rows that share a value, such as a patient, in one part")
     add("--start-over", action="store_true", help="ignore the score, alpha and settings of the earlier calibration")
     add("--store-rows", action="store_true", help="allow a score that puts raw fitting rows into the calibration file")
@@ -166,6 +171,7 @@ def _update(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--data", required=True, metavar="FILE", help=f"the newly labelled rows: {_FORMATS}")
     add("--answers", action="append", metavar="FILE", help="what predict wrote for them; may be repeated")
+    add("--new-rows", action="store_true", help="rows that only resemble earlier ones are new, and not copies")
     add("--time-column", metavar="COL", help="take the rows in the order of this column's dates or numbers")
     add("--json", action="store_true", help="print one JSON object in place of the summary")
 
@@ -211,7 +217,7 @@ def _reading(command: argparse.ArgumentParser) -> None:
     add("--sheet", metavar="NAME", help="of an xlsx file")
     add("--header-row", type=_whole_number(1), metavar="N", help="the line that holds the column names")
     add("--columns", metavar="A,B", help="the names of the columns, for a file without a header")
-    add("--date-format", metavar="FORMAT", help="day-first, month-first, or a strptime pattern such as %%y%%m%%d")
+    add("--date-format", metavar="FORMAT", help="day-first, month-first, number, or a pattern such as %%y%%m%%d")
 
 
 def _running(command: argparse.ArgumentParser) -> None:

@@ -4,6 +4,7 @@ import os
 from argparse import Namespace
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,11 @@ from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.storage import rows_need_consent
 from conformal_torch.core.usage import Usage
 from conformal_torch.io.calibrating import TableCalibration
-from conformal_torch.io.calibration_file import earlier_calibration, keep_previous, refuse_other_files
+from conformal_torch.io.calibration_file import calibration_at, earlier_calibration, keep_previous, refuse_other_files
 from conformal_torch.io.choosing import choose_predictor, method_flags
+from conformal_torch.io.kept_split import with_kept_hold_out
 from conformal_torch.io.layout import Layout
-from conformal_torch.io.learned_rows import learned_rows
+from conformal_torch.io.learned_rows import LearnedRows
 from conformal_torch.io.options import TableOptions
 from conformal_torch.io.paths import check_destination, check_source, name_of
 from conformal_torch.io.row_reader import RowReader, open_rows
@@ -74,18 +76,20 @@ def _calibrate(
     others, had_rows = from_flags(OtherRows, arguments), earlier is not None and earlier.score.stores_rows
     with ExitStack() as stack:
         reader, earlier = _open(stack, arguments, model, earlier)
+        others = with_kept_hold_out(others, reader, arguments.data, earlier)
         name, predictor = choose_predictor(method_flags(vars(arguments)), reader, others, alpha, earlier, refit=refit)
         keeps_score = earlier is not None and predictor.score is earlier.score
         if predictor.score.stores_rows and not (arguments.store_rows or (keeps_score and had_rows)):
             raise ValueError(rows_need_consent(f"--score {name}"))
-        learned = learned_rows(stored) if stored else {}
-        if not keeps_score:
-            learned.pop("fitted", None)
-        if stored and (earlier is None if model is None else staleness(stored, lambda: fingerprint(model.module))):
-            learned = {kind: seen for kind, seen in learned.items() if kind == "fitted"}  # Another model, other rows.
+        learned = LearnedRows()
+        if earlier and keeps_score and (fitted := LearnedRows.of(earlier).exact.get("fitted")):
+            learned.exact["fitted"] = fitted
+        for each in [earlier] if model is None else _calibrations_of(model, arguments, stored):
+            if each is not None:
+                learned.add_training_rows(each)
         table = earlier.usage.table if earlier and keeps_score and predictor.score.learns_from_preds else None
         predictor.alpha = alpha
-        calibration = TableCalibration(predictor.to(scoring_device(arguments.device)), reader, others, learned)
+        calibration = TableCalibration(predictor.to(scoring_device(arguments.device)), reader, others, learned, earlier)
         try:
             calibration.run()
         except ReusedRowsError as error:
@@ -96,6 +100,14 @@ def _calibrate(
             # A file of format 1 does not say which rows of its table fitted the score.
             raise _KeptScoreError(f"{reader.name} holds rows that the earlier calibration used")
     return name, predictor, reader.layout
+
+
+def _calibrations_of(model: Any, arguments: Namespace, stored: Predictor | None) -> list[Predictor]:
+    """Lists the calibrations of these weights that may know their training rows: that to replace, and the model's."""
+    own = calibration_path(None, arguments.model)
+    found = [stored, None if own == calibration_path(arguments.calibration, arguments.model) else calibration_at(own)]
+    weights = cache(lambda: fingerprint(model.module))
+    return [each for each in found if each and not staleness(each, weights)]
 
 
 def _open(

@@ -15,6 +15,7 @@ from conformal_torch.evaluation.measuring import SETS_IN_AN_EXAMPLE, conclude, m
 from conformal_torch.evaluation.result import Evaluation, refuse_to_replace_another_page
 from conformal_torch.evaluation.tally import Tally
 from conformal_torch.io.held_out import Wanted, held_out_rows
+from conformal_torch.io.labelled_rows import has_tickets, ticket_cells
 from conformal_torch.io.layout import Layout
 from conformal_torch.io.options import TableOptions
 from conformal_torch.io.paths import check_destination, check_source, name_of
@@ -45,12 +46,14 @@ def run(arguments: Namespace) -> int:
         tally, held_out = new_tally(request, delay), _held_out(predictor, reader, arguments.data)
         kept = {"with_examples": arguments.report is not None, "show_text": arguments.show_text}
 
+        ticketed, has_ids = not predictor.answers_every_level and has_tickets(reader), reader.has_ids
         folder = shard_folder(arguments, arguments.report, loaded)
 
         def work(shard: Shard) -> list[Any]:
             wanted, missing = held_out and held_out(shard.positions), MissingTargets()
             rows = reader.read(shard, wanted, missing)
-            counted = measure(request, rows, **kept, to_replay=delay is not None)
+            tickets = ticket_cells(reader, shard, rows) if ticketed else None
+            counted = measure(request, rows, **kept, to_replay=delay is not None, has_ids=has_ids, tickets=tickets)
             return [counted if folder is None else counted.to_json(), vars(missing)]
 
         with results_in_order(reader, work, folder, "evaluating") as shards:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 import torch
 
 from conformal_torch.cli.arguments import from_flags
@@ -17,15 +18,18 @@ from conformal_torch.core.console import printable, say, some
 from conformal_torch.core.request import Request
 from conformal_torch.core.rows import Rows, strings
 from conformal_torch.core.storage import save
+from conformal_torch.evaluation.issued import with_first_tickets
 from conformal_torch.evaluation.other_labels import has_other_labels
 from conformal_torch.evaluation.sizes import SizeDistribution, size_text
 from conformal_torch.io.calibration_file import keep_previous, refuse_other_files
 from conformal_torch.io.labelled_rows import LabelledRows, read_labelled
 from conformal_torch.io.layout import Layout
+from conformal_torch.io.learned_rows import refuse_used_rows
 from conformal_torch.io.options import TableOptions
-from conformal_torch.io.paths import check_destination, check_source
+from conformal_torch.io.paths import check_destination, check_source, name_of
 from conformal_torch.io.row_reader import open_rows
 from conformal_torch.models.calibrated import Calibrated, ModelOptions, calibration_path, load_calibrated
+from conformal_torch.rules.counted_rows import CountedRows
 from conformal_torch.rules.online import OnlinePredictor
 from conformal_torch.rules.progress import Progress
 
@@ -50,7 +54,7 @@ def run(arguments: Namespace) -> None:
             loaded.predictor.alpha = arguments.alpha
         before = OnlinePredictor.continuing(loaded.predictor)
         labelled, after = _read(arguments, loaded), OnlinePredictor.continuing(before)
-        counted = _count(after, labelled)
+        counted = _count(after, labelled, name_of(arguments.data), new_rows=arguments.new_rows)
         changes = _changes(before, after, counted, labelled.rows)
         if counted.labelled:
             if _version(path) != version:
@@ -95,8 +99,9 @@ def _read(arguments: Namespace, loaded: Calibrated) -> LabelledRows:
     with open_rows(arguments.data, options, known, loaded.model, with_truth=True, other_labels=True) as reader:
         if reader is None:
             raise ValueError(f"{arguments.data} has no rows to update with")
-        labelled = read_labelled(reader, arguments.answers or [], loaded.predictor.usage.table)
+        labelled = read_labelled(reader, arguments.answers or [])
     rows = labelled.rows
+    refuse_used_rows(loaded.predictor, rows, reader.name, rounded=not arguments.new_rows)
     if (lacking := has_other_labels(rows)).any():
         # No threshold covers such a row, so its miss would widen all sets for nothing.
         names = some(sorted({name for names in rows.other_labels[lacking] for name in names}))  # type: ignore[index]
@@ -111,7 +116,36 @@ def _request(online: OnlinePredictor) -> Request:
     return Request(online, online.alpha, False, AnswerOptions([]))
 
 
-def _count(online: OnlinePredictor, labelled: LabelledRows) -> Progress:
+def _count(online: OnlinePredictor, labelled: LabelledRows, name: str, *, new_rows: bool) -> Progress:
+    """Counts the rows that are new. It raises if some are copies that cannot be told from the others."""
+    tickets, earlier, marks = _tickets(online, labelled), CountedRows(online), labelled.marks
+    repeated = online._has_counted(list(tickets), labelled.rows.preds)
+    if labelled.have_keys:
+        repeated |= earlier.equal(marks)
+    if not new_rows:
+        repeated |= earlier.rounded(marks)
+        if earlier.are_copied_in(marks.take(~repeated)):
+            raise ValueError(
+                f"{name} holds copies of rows that were counted before, with other digits or other ids, so nothing "
+                "says which rows are new. Leave the earlier rows out, or give --answers with the answers that they "
+                "were counted with. If they only have nearly the same values, give --new-rows"
+            )
+    if repeated.all():
+        return Progress(0, 0, len(repeated))
+    rows, _, marks, have_keys = labelled.take(~repeated)
+    counted = online.update_from_tickets(
+        list(tickets[~repeated]),
+        rows.preds,
+        rows.target,
+        features=rows.features,
+        groups=_request(online).groups(rows),
+        ids=torch.from_numpy(marks.keys) if have_keys else None,
+    )
+    earlier.store(marks)
+    return counted._replace(repeated=counted.repeated + int(repeated.sum()))
+
+
+def _tickets(online: OnlinePredictor, labelled: LabelledRows) -> np.ndarray:
     rows, tickets = labelled.rows, labelled.tickets
     if tickets is None:
         if online.progress().labelled:
@@ -119,15 +153,10 @@ def _count(online: OnlinePredictor, labelled: LabelledRows) -> Progress:
                 "these rows have no tickets, so they are taken as answered since the last update. For older answers, "
                 "give --answers with what predict wrote"
             )
-        tickets = strings(online.tickets(_request(online).region(rows)))
-    elif (early := tickets == "").any():
-        say(f"{early.sum():,} rows have no ticket, so they are taken as answered before the first update")
-        first = online.as_calibrated()
-        tickets[early] = first.tickets(_request(first).region(rows.take(torch.from_numpy(early))))
-    groups = _request(online).groups(rows)
-    return online.update_from_tickets(
-        list(tickets), rows.preds, rows.target, features=rows.features, groups=groups, ids=labelled.keys
-    )
+        return strings(online.tickets(_request(online).region(rows)))
+    if early := (tickets == "").sum():
+        say(f"{early:,} rows have no ticket, so they are taken as answered before the first update")
+    return with_first_tickets(_request(online), rows, tickets)
 
 
 def _changes(before: OnlinePredictor, after: OnlinePredictor, counted: Progress, rows: Rows) -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """The one typed record of what a calibration stores about its use."""
 
 from dataclasses import dataclass
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 ColumnNames = str | list[str]
 """A name, names joined by commas, a pattern such as `p_*`, or a list of names."""
 
 FitSource = Literal["given", "training loader", "fit loader", "half"]
+
+SplitSettings = dict[str, Any]
+"""Those of the flags `order`, `time_column`, `date_format`, `gap` and `split_by` that were given, by name."""
 
 
 class DigestSample(TypedDict):
@@ -52,6 +55,7 @@ class Usage:
     target_columns: list[str] | None = None
     feature_columns: list[str] | None = None
     table: UsedTable | None = None
+    split: SplitSettings | None = None
     score_fitted_on: FitSource | None = None
     """Where the score was fitted, which decides whether a later calibration may use that fit again."""
     score_settings: str | None = None

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from conformal_torch.core.keys import shuffled
 from conformal_torch.core.rows import Rows
+from conformal_torch.evaluation.issued import IssuedRows
 
 Kept = dict[str, Any]
 """The fields of `Rows`, as JSON values."""
@@ -33,7 +34,7 @@ def restored(parts: list[Kept]) -> Rows:
             fields[name] = np.fromiter(values, dtype=object)
         else:
             fields[name] = np.array(values) if name == "times" else torch.from_numpy(np.array(values))
-    return Rows(**fields)
+    return IssuedRows(**fields) if "thresholds" in fields else Rows(**fields)
 
 
 def examples_of(rows: Rows, among: Tensor) -> list[Kept]:

@@ -8,6 +8,7 @@ from functools import cache, partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from conformal_torch.core import reuse
 from conformal_torch.core.columns import AnswerOptions
@@ -22,6 +23,7 @@ from conformal_torch.core.request import Request
 from conformal_torch.core.rows import Rows, strings
 from conformal_torch.core.settings import whole_number
 from conformal_torch.evaluation import kept_rows
+from conformal_torch.evaluation.issued import IssuedRows, as_issued, region_of
 from conformal_torch.evaluation.other_labels import counting_other_labels, has_other_labels
 from conformal_torch.evaluation.replay import LONGEST_DELAY, replay, starting_point
 from conformal_torch.evaluation.result import Evaluation, Example
@@ -30,7 +32,7 @@ from conformal_torch.evaluation.tally import Tally
 from conformal_torch.evaluation.usefulness import count_guesses
 from conformal_torch.evaluation.verdict import reuse_warnings, warnings_of
 from conformal_torch.labelsets.checks import dense_or_coo
-from conformal_torch.rules.ledger import table_keys
+from conformal_torch.rules.counted_rows import CountedRows, Marks
 from conformal_torch.rules.online import OnlinePredictor
 from conformal_torch.rules.stored_alarm import StoredAlarm
 
@@ -114,20 +116,53 @@ def new_tally(request: Request, replay_delay: int | None = None) -> Tally:
 
 
 def measure(
-    request: Request, rows: Rows, *, with_examples: bool, show_text: bool = False, to_replay: bool = False
+    request: Request,
+    rows: Rows,
+    *,
+    with_examples: bool,
+    show_text: bool = False,
+    to_replay: bool = False,
+    has_ids: bool = False,
+    tickets: np.ndarray | None = None,
 ) -> Tally:
-    """Tallies one batch of rows that have their targets. The tally holds texts only with `show_text`."""
-    tally, predictor, groups = Tally(), request.predictor, request.groups(rows)
+    """Tallies one batch of rows that have their targets. The tally holds texts only with `show_text`.
+
+    With `tickets`, the rows of an online calibration are judged against the answers that they got.
+    """
+    predictor, judged_now = request.predictor, np.ones(len(rows), bool)
     if not len(rows):
-        return tally
+        return Tally()
+    if tickets is not None and isinstance(predictor, OnlinePredictor):
+        (issued, own), tally = as_issued(request, rows, tickets), Tally()
+        for run in issued.runs():
+            tally.merge(_measure_answers(request, run, with_examples, show_text)[0])
+        tally.issued, judged_now = int(own.sum()), ~own
+        scores = predictor.scores(rows.preds, rows.target, features=rows.features)
+    else:
+        tally, scores = _measure_answers(request, rows, with_examples, show_text)
     if table := predictor.usage.table:
         tally.repeats = reuse.repeats(rows, table["sample"])
-    if isinstance(predictor, OnlinePredictor) and predictor._ids.count and rows.ids is not None:
-        known = [predictor._ids.holds(table_keys(rows, by_id=by_id).numpy()) for by_id in (True, False)]
-        tally.updated = int((known[0] | known[1]).sum())
-    target = predictor.score.answer_target(rows.target, request.n_outputs)
-    as_given, rows = rows, replace(rows, target=as_tensor(target, "target").to(rows.target.device))
-    region = request.region(rows)
+    if isinstance(predictor, OnlinePredictor) and predictor._ids.count and judged_now.any():
+        counted, marks = CountedRows(predictor), Marks.of(rows, predictor.score.task, has_ids=has_ids)
+        tally.updated = int(((counted.equal(marks) | counted.rounded(marks)) & judged_now).sum())
+    tally.for_alarm = StoredAlarm(predictor, with_labels=True).read(rows, scores)
+    if with_examples or to_replay:
+        without_texts = replace(_with_answer_target(request, rows), texts=None)
+        tally.sample = kept_rows.sample_of(without_texts) if with_examples else []
+        tally.replayed = [kept_rows.kept(without_texts)] if to_replay else []
+    return tally
+
+
+def _with_answer_target(request: Request, rows: Rows) -> Rows:
+    target = request.predictor.score.answer_target(rows.target, request.n_outputs)
+    return replace(rows, target=as_tensor(target, "target").to(rows.target.device))
+
+
+def _measure_answers(request: Request, rows: Rows, with_examples: bool, show_text: bool) -> tuple[Tally, Tensor]:
+    """Tallies all that depends on the rows' regions, and gives their scores too."""
+    tally, predictor, groups = Tally(), request.predictor, request.groups(rows)
+    rows = _with_answer_target(request, rows)
+    region = region_of(request, rows)
     scores = predictor.scores(rows.preds, rows.target, features=rows.features)
     lowest = predictor.lowest_thresholds(rows.preds, rows.features) if request.non_empty else None
     if predictor.covers_by_p_value and scores.ndim == 1:  # The region would only score the truth again.
@@ -153,7 +188,9 @@ def measure(
     curve = np.zeros(len(rows))
     with _unasked_levels():
         for level in _levels(request):
-            if p_values is None:
+            if isinstance(rows, IssuedRows):  # They were answered at one level.
+                at_level = outcomes
+            elif p_values is None:
                 at_level = counting_other_labels(
                     predictor.outcomes(scores, alpha=level, groups=groups), rows, region.promise.name
                 )
@@ -164,16 +201,12 @@ def measure(
     tally.timeline.unit = "row" if rows.times is None else "time"
     tally.timeline.update(_places(rows), outcomes, curve)
     count_guesses(tally, predictor, rows, region)
-    tally.for_alarm = StoredAlarm(predictor, with_labels=True).read(as_given, scores)
-    without_texts = replace(rows, texts=None)
     if with_examples:
-        shown, counted, covered = rows if show_text else without_texts, outcomes.weight > 0, outcomes.value == 1
+        shown = rows if show_text else replace(rows, texts=None)
+        counted, covered = outcomes.weight > 0, outcomes.value == 1
         tally.examples = kept_rows.examples_of(shown, counted & covered)
         tally.misses = kept_rows.examples_of(shown, counted & ~covered)
-        tally.sample = kept_rows.sample_of(without_texts)
-    if to_replay:
-        tally.replayed = [kept_rows.kept(without_texts)]
-    return tally
+    return tally, scores
 
 
 def conclude(
@@ -195,7 +228,7 @@ def conclude(
     if tally.updated >= max(_SHARE_THAT_FLATTERS * result.all_rows, 3):
         voiding.append(
             f"{tally.updated:,} of these rows have already updated the calibration, so their coverage now is not what "
-            "they got. Evaluate before updating."
+            "they got. Evaluate before updating, or give each row its answer's ticket in a column of that name."
         )
     return replace(
         result,
@@ -236,7 +269,7 @@ def _size_by_level(request: Request, sample: list[kept_rows.Kept]) -> dict[float
 
 def _example(stored: kept_rows.Kept, request: Request) -> Example:
     row, predictor = kept_rows.restored([stored]), request.predictor
-    region, p_value, others = request.region(row), None, list(stored.get("other_labels", [()])[0])
+    region, p_value, others = region_of(request, row), None, list(stored.get("other_labels", [()])[0])
     if predictor.covers_by_p_value:
         p_value = float(predictor.p_value(row.preds, row.target, features=row.features, groups=request.groups(row)))
     truth = dict(zip(request.options.names, row.target.flatten().tolist(), strict=True))

@@ -89,6 +89,8 @@ class Evaluation:
     rows: int
     """The rows that the promise speaks of, such as the accepted ones."""
     all_rows: int
+    issued_rows: int = 0
+    """The rows that were judged against the answers which they got earlier, as their tickets record them."""
     calibration_rows: int
     coverage: float
     interval: tuple[float, float]

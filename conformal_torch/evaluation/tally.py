@@ -47,6 +47,8 @@ class Tally:
     """The rows that are in the calibration's sample of its own."""
     updated: int = 0
     """The rows whose labels have already moved an online calibration."""
+    issued: int = 0
+    """The rows that were judged against the answers which they got earlier."""
     timeline: Timeline = field(default_factory=Timeline)
     target_moments: list[list[float]] = field(default_factory=list)
     examples: list[Kept] = field(default_factory=list)
@@ -98,6 +100,7 @@ class Tally:
             self._add(split, sums.items())
         self.whole_space += other.whole_space
         self.repeats, self.updated = self.repeats + other.repeats, self.updated + other.updated
+        self.issued += other.issued
         self._round_sizes(now=other.rounded_sizes > 0)
         self.timeline.merge(other.timeline)
         self.target_moments = merged_moments(self.target_moments, other.target_moments)
@@ -174,6 +177,7 @@ class Tally:
             alpha=alpha,
             rows=whole.rows,
             all_rows=int(self.sums["all"][""][0]),
+            issued_rows=self.issued,
             calibration_rows=predictor.n_calibration,
             coverage=whole.coverage,
             interval=whole.interval,

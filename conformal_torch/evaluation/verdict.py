@@ -119,6 +119,14 @@ def summary_of(result: "Evaluation") -> str:
     return "\n".join(f"{title:<14}{text}" for title, text in lines)
 
 
+def issued_text(result: "Evaluation") -> str | None:
+    """Says which rows were judged against earlier answers, if any were."""
+    if not result.issued_rows:
+        return None
+    rest = ", and the others against the calibration as it stands" * (result.issued_rows < result.all_rows)
+    return f"{result.issued_rows:,} rows are judged against the answers that they were issued{rest}."
+
+
 def _findings(result: "Evaluation") -> list[tuple[str, object]]:
     period, replay, useful = result.bad_period, result.replay, result.usefulness
     late = replay and f", with labels {replay.delay:,} rows late"
@@ -127,6 +135,7 @@ def _findings(result: "Evaluation") -> list[tuple[str, object]]:
         f"{each.share:.0%} at {each.error_limit:.0%} error" for each in (useful.automation if useful else [])[2:5]
     ]
     return [
+        ("Tickets", issued_text(result)),
         ("Dependence", dependent if result.dependence > 1 else None),
         ("Bad period", period and f"{period.coverage:.1%} in {period.name}"),
         ("Drift", result.drift and result.drift.text),

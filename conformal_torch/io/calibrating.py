@@ -13,25 +13,36 @@ from conformal_torch.core.console import progress, say
 from conformal_torch.core.copies import SeenRows, digests_of
 from conformal_torch.core.errors import warn
 from conformal_torch.core.fitted_rows import refuse_fitted_rows, row_digests
+from conformal_torch.core.near_copies import Outlines
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.rows import Rows
-from conformal_torch.core.usage import DigestSample, Usage, UsedTable
+from conformal_torch.core.usage import DigestSample, SplitSettings, Usage, UsedTable
 from conformal_torch.fitting import fit_score
 from conformal_torch.io.held_out import RowMarks
-from conformal_torch.io.learned_rows import LearnedRows, refuse_learned_rows, remember_learned_rows
+from conformal_torch.io.kept_split import kept_settings, split_settings, with_settings
+from conformal_torch.io.learned_rows import LearnedRows, remember_used_rows
 from conformal_torch.io.missing_targets import MissingTargets
 from conformal_torch.io.paths import name_of
 from conformal_torch.io.row_reader import RowReader, open_rows
 from conformal_torch.io.table_split import FIT_SHARE, OtherRows, TableSplit
 from conformal_torch.io.tables import TableError
+from conformal_torch.rules.counted_rows import CountedRows
+from conformal_torch.rules.online import OnlinePredictor
 from conformal_torch.rules.stored_alarm import ReferenceRows
 
 
 class TableCalibration:
     """One run of `calibrate`: it fits the score unless that is fitted, calibrates, and remembers the rows' use."""
 
-    def __init__(self, predictor: Predictor, reader: RowReader, others: OtherRows, learned: LearnedRows) -> None:
-        self._predictor, self._reader, self._others, self._learned = predictor, reader, others, dict(learned)
+    def __init__(
+        self,
+        predictor: Predictor,
+        reader: RowReader,
+        others: OtherRows,
+        learned: LearnedRows,
+        earlier: Predictor | None,
+    ) -> None:
+        self._predictor, self._reader, self._learned = predictor, reader, learned
         score = predictor.score
         # A regression score has no use for training labels, so there --train can only mean the rows to fit on.
         self._fit_path = others.fit or (others.train if reader.layout.is_regression else None)
@@ -40,19 +51,23 @@ class TableCalibration:
         if not score.learns_from_preds and (others.fit or others.fit_share):
             warn(f"{predictor.description} learns nothing from outputs, so --fit and --fit-share are not used")
         self._splits = self._fits_on_outputs and self._fit_path is None
-        self._opening = reader.first_rows_digest()
+        self._settings = split_settings(reader, others, earlier)
+        self._kept: SplitSettings = {}
+        splits = self._splits or bool(others.hold_out)
+        if splits or others.gap or isinstance(predictor, OnlinePredictor):  # Otherwise the rows' order plays no part.
+            self._kept = kept_settings(self._settings, reader, others, splits=splits)
+            reader.options, others = with_settings(reader.options, self._kept), with_settings(others, self._kept)
+        self._others, self._opening = others, reader.first_rows_digest()
         table, self._fitted_share = predictor.usage.table, None
-        if table and table.get("opening") == self._opening and not self._fits_on_outputs and not others.order:
-            # The same table again: the rows that fitted the kept score, or were held out, stay apart.
-            if others.hold_out is None and table["hold_out"]:
-                self._others = others = replace(others, hold_out=table["hold_out"], seed=table["seed"])
-            if (others.hold_out or 0.0, others.seed) == (table["hold_out"], table["seed"]):
-                self._fitted_share = table.get("fit_share")
+        is_same = table and table.get("opening") == self._opening and not self._fits_on_outputs
+        if table and is_same and (others.hold_out or 0.0, others.seed) == (table["hold_out"], table["seed"]):
+            self._fitted_share = table.get("fit_share")  # The rows that fitted the kept score stay apart.
         self._split = TableSplit(reader, others, fits=self._splits, fitted_share=self._fitted_share)
         self._marks = RowMarks()
         self._fitted: np.ndarray | None = None  # The digests of the rows that this run fitted on.
         self._held_out: list[np.ndarray] = []
         self._used: list[np.ndarray] = []  # The digests of all rows that fit or calibrate.
+        self._outlines: list[Outlines] = []
 
     def run(self) -> None:
         """Leaves the predictor calibrated."""
@@ -60,7 +75,7 @@ class TableCalibration:
         train_labels, fitting = None, None
         if not reader.layout.is_regression and self._others.train is not None:
             train_labels = self._train_labels(self._others.train)
-            self._learned["train_targets"] = SeenRows.of(digests_of(train_labels))
+            self._learned.exact["train_targets"] = SeenRows.of(digests_of(train_labels))
         parts: Iterable[Rows] = self._read()
         if self._splits or score.follows_errors or reader.options.time_column:
             # The fit must end before the first row is scored, and standard input is read only once.
@@ -77,6 +92,8 @@ class TableCalibration:
         if fitting is not None or not score.is_fitted:
             self._fit(fitting, train_labels)
         self._calibrate(parts)
+        if fitting and not self._splits:
+            self._outlines.append(Outlines.of(fitting, reader.layout.task))
         self._remember()
 
     def repeats(self, sample: DigestSample) -> bool:
@@ -94,12 +111,17 @@ class TableCalibration:
                 if self._others.hold_out:
                     self._marks.add(reader, shard)
                 self._used.append(reuse.row_digests(rows))
+                self._outlines += [Outlines.of(rows, reader.layout.task)] if len(rows) else []
                 self._split.watch(rows, self._predictor.score)
                 bar.update(len(shard.ids))
                 yield rows
         missing.settle(reader.options, reader.training_labels)
-        refuse_learned_rows(self._learned, np.concatenate(self._used), reader.name)
+        self._refuse(self._learned)
         self._split.refuse_dependent_rows()
+
+    def _refuse(self, learned: LearnedRows) -> None:
+        if self._outlines:
+            learned.refuse(np.concatenate(self._used), Outlines.join(self._outlines), self._reader.name)
 
     def _fit(self, rows: Rows | None, train_labels: Tensor | None) -> None:
         reader, score = self._reader, self._predictor.score
@@ -130,9 +152,9 @@ class TableCalibration:
         if not any_label and not reader.layout.is_regression:
             warn(f"no row of {reader.name} has a label: if their column is another, name it with --label-column")
         if self._fitted is not None and not self._splits:
-            refuse_learned_rows({"fitted": SeenRows.of(self._fitted)}, np.concatenate(self._used), reader.name)
+            self._refuse(LearnedRows({"fitted": SeenRows.of(self._fitted)}))
         fitted = {} if self._splits else dict(predictor.score._fitted_rows or {})
-        fitted |= {kind: seen for kind, seen in self._learned.items() if kind == "train_targets"}
+        fitted |= {kind: seen for kind, seen in self._learned.exact.items() if kind == "train_targets"}
         refuse_fitted_rows(fitted, np.concatenate(digests))
         if kept:  # Such a score moves from row to row, so the rule needs the rows themselves.
             rows = Rows.join(kept)
@@ -144,6 +166,8 @@ class TableCalibration:
     def _remember(self) -> None:
         predictor, reader, others = self._predictor, self._reader, self._others
         held_out = np.concatenate(self._held_out)
+        if flags := [f"--{name.replace('_', '-')} {value}" for name, value in self._kept.items()]:
+            say(f"kept the earlier calibration's {' '.join(flags)}")
         if others.hold_out:
             counts = f"{held_out.sum():,} of the {len(held_out):,} rows of {reader.name}"
             if not held_out.any():
@@ -151,9 +175,12 @@ class TableCalibration:
             say(f"held out {'the last ' * self._split.by_time}{counts}: evaluate uses those alone in the same table")
             predictor.table_rows = {"marks": self._marks.state(held_out)}
         if self._fitted is not None:
-            self._learned["fitted"] = SeenRows.of(self._fitted)
+            self._learned.exact["fitted"] = SeenRows.of(self._fitted)
             predictor.remember(Usage(score_fitted_on="half" if self._splits else "given"))
-        remember_learned_rows(predictor, self._learned)
+        self._learned.remember(predictor)
+        remember_used_rows(predictor, Outlines.join(self._outlines))
+        if isinstance(predictor, OnlinePredictor):
+            CountedRows(predictor).store()  # The file has its full size from the start.
         used = [*self._used, *([] if self._splits or self._fitted is None else [self._fitted])]
         table = UsedTable(
             rows=len(held_out), hold_out=others.hold_out or 0.0, seed=others.seed, sample=reuse.sample_of(used)
@@ -165,7 +192,7 @@ class TableCalibration:
         layout = reader.layout
         if predictor.score.needs_features is False:
             layout = replace(layout, feature_columns=None)
-        predictor.remember(replace(layout.usage(), table=table))
+        predictor.remember(replace(layout.usage(), table=table, split=self._settings))
 
     def _fitting_rows(self, path: str) -> Rows:
         like, missing = self._reader, MissingTargets()
@@ -173,6 +200,8 @@ class TableCalibration:
         with open_rows(path, replace(like.options, split_by=None), known, like.model, with_truth=True) as reader:
             if reader is None:
                 raise ValueError(f"{name_of(path)} has no rows to fit on")
+            if (column := self._kept.get("time_column")) and not reader.table.has(column):
+                reader.options = replace(reader.options, time_column=None)  # Only the earlier calibration names it.
             reader.layout, parts = replace(reader.layout, group_column=None), []
             with progress("fitting") as bar:
                 for shard in reader.shards():
@@ -197,7 +226,7 @@ class TableCalibration:
                 f"no row of {name_of(path)} has a label: if their column is another, name it with --label-column"
             )
         if texts:
-            self._learned["trained"] = SeenRows.of(np.concatenate(texts))
+            self._learned.exact["trained"] = SeenRows.of(np.concatenate(texts))
         ones = torch.ones(indices.shape[1], dtype=torch.uint8, device="cpu")
         return torch.sparse_coo_tensor(
             indices, ones, (rows, len(layout.names)), check_invariants=True, device="cpu"

@@ -1,6 +1,7 @@
 """The calibration that `calibrate` finds in its file's place: what it lends the new one, and where it is kept."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from conformal_torch.core.atomic import refuse_to_replace, replacing
@@ -31,6 +32,13 @@ def earlier_calibration(path: Path) -> Predictor | None:
         say(f"starting over: {error}")
         return None
     return None if earlier.needs_several_models else earlier
+
+
+def calibration_at(path: Path) -> Predictor | None:
+    """Loads the calibration at `path`, or gives None if there is none that opens."""
+    with suppress(ValueError):
+        return load(path) if path.is_file() else None
+    return None
 
 
 def keep_previous(path: Path) -> Path | None:

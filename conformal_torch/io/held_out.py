@@ -10,7 +10,7 @@ import torch
 
 from conformal_torch.core import reuse
 from conformal_torch.core.copies import SMALLEST_SHARE, SeenRows, digests_of, grid_digests, grid_steps, telling_numbers
-from conformal_torch.core.keys import shuffled
+from conformal_torch.core.keys import id_key, shuffled
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.io.layout import Layout
 from conformal_torch.io.row_reader import RowReader, Shard, open_rows
@@ -24,6 +24,10 @@ _SAME_IDS, _SAME_POSITIONS = 0.6, 0.95
 
 Wanted = Callable[[np.ndarray], np.ndarray]
 """Says which of the rows at some positions are to be evaluated."""
+
+
+class ChangedTableError(ValueError):
+    """The table is the one that was split, but its held-out rows cannot be found."""
 
 
 class RowMarks:
@@ -47,7 +51,7 @@ class RowMarks:
             exact, coarse = digests_of(outputs, salt=1) ^ digests_of(truth), grid_digests(numbers, self._steps)
         self.has_ids = self.has_ids or shard.ids != [str(position + 1) for position in shard.positions]
         self._values.append(numbers)
-        self._parts.append(np.column_stack([exact, reuse.text_digests(shard.ids), coarse]))
+        self._parts.append(np.column_stack([exact, reuse.text_digests(map(id_key, shard.ids)), coarse]))
 
     @property
     def digests(self) -> np.ndarray:
@@ -109,7 +113,7 @@ def _by_digests(stored: dict[str, Any], reader: RowReader) -> np.ndarray | None:
     if not coarse:
         return None
     if known[_COARSE].sum() < _NEARLY_ALL * min(len(old), len(new)):
-        raise ValueError(
+        raise ChangedTableError(
             f"{reader.name} is the table that was calibrated on, but it has no ids and was both rounded and reordered, "
             "so its held-out rows cannot be told from the others. Evaluate the original, or calibrate on this one"
         )

@@ -5,17 +5,15 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from conformal_torch.core import reuse
 from conformal_torch.core.console import progress
+from conformal_torch.core.keys import id_key
 from conformal_torch.core.rows import Rows, strings
-from conformal_torch.core.usage import UsedTable
 from conformal_torch.io.missing_targets import MissingTargets
 from conformal_torch.io.options import TableOptions
-from conformal_torch.io.row_reader import RowReader, table_at
-from conformal_torch.io.tables import asrs
-from conformal_torch.rules.ledger import table_keys
+from conformal_torch.io.row_reader import RowReader, Shard, table_at
+from conformal_torch.rules.counted_rows import Marks
+from conformal_torch.rules.tickets import is_ticket
 
 _TICKET = "ticket"
 _MOST_EQUAL = 0.05  # Up to this share of rows may equal others, and count once, without moving the coverage.
@@ -28,53 +26,70 @@ class LabelledRows(NamedTuple):
     rows: Rows
     tickets: np.ndarray | None
     """None if no ticket was given. One is empty where the row's answer had none."""
-    keys: Tensor | None
-    """int64: the same whenever the row is sent again. None where the tickets must tell the rows apart."""
+    marks: Marks
+    have_keys: bool
+    """Whether the marks' keys tell the rows apart. Otherwise the tickets must."""
 
     def take(self, mask: np.ndarray) -> Self:
         """Keeps the rows that a mask or an index selects."""
-        index = torch.from_numpy(mask)
-        tickets, keys = None if self.tickets is None else self.tickets[mask], self.keys
-        return type(self)(self.rows.take(index), tickets, None if keys is None else keys[index])
+        tickets = None if self.tickets is None else self.tickets[mask]
+        return type(self)(self.rows.take(torch.from_numpy(mask)), tickets, self.marks.take(mask), self.have_keys)
 
 
-def read_labelled(reader: RowReader, answers: Sequence[str], used: UsedTable | None) -> LabelledRows:
+def read_labelled(reader: RowReader, answers: Sequence[str]) -> LabelledRows:
     """Reads a whole table. Tickets come from its `ticket` column, or by id from the `answers` that predict wrote."""
     parts, missing, cells, values = [], MissingTargets(), [], 0
-    has_ids = bool(reader.layout.id_column or reader.table.first(("id", asrs.ID)))
     with progress("reading") as bar:
         for shard in reader.shards():
             rows = reader.read(shard, None, missing).to(torch.device("cpu"))
             parts.append(rows)
             if reader.table.has(_TICKET) and not answers:
-                cells += next(iter(reader.input_columns(shard, rows, _TICKET).values()))
+                cells += ticket_cells(reader, shard, rows).tolist()
             if (values := values + rows.preds.numel()) > _MOST_VALUES:
                 raise ValueError(f"one update takes at most {_MOST_VALUES:,} outputs: split {reader.name} into parts")
             bar.update(len(shard.ids))
     missing.settle(reader.options)
     rows = Rows.join(parts)
-    if len(answers) > 1 and not has_ids:
+    if not len(rows):
+        raise ValueError(f"none of the rows of {reader.name} is left to update with")
+    if len(answers) > 1 and not reader.has_ids:
         raise ValueError(f"{reader.name} needs an id column, to find each row among several files of answers")
-    tickets = _tickets_by_id(rows, answers) if answers else _own_tickets(cells)
-    labelled = LabelledRows(rows, tickets, _keys(rows, has_ids, tickets, reader.name) if len(rows) else None)
-    _refuse_calibration_rows(rows, used, reader.name)
+    tickets = _tickets_by_id(rows, answers) if answers else strings(cells) if any(map(is_ticket, cells)) else None
+    marks = Marks.of(rows, reader.layout.task, has_ids=reader.has_ids)
+    labelled = LabelledRows(rows, tickets, marks, reader.has_ids or _differ_in_values(marks, tickets, reader.name))
     return labelled if rows.times is None else labelled.take(rows.times.argsort(kind="stable"))
 
 
-def _own_tickets(cells: list[str]) -> np.ndarray | None:
-    # A table of support tickets has a column of that name too.
-    return strings(cell.strip() for cell in cells) if any(cell.strip().startswith("t1_") for cell in cells) else None
+def has_tickets(reader: RowReader) -> bool:
+    """Says, from the first rows alone, whether the `ticket` column is that of answers. Their earliest have none."""
+    if not reader.table.has(_TICKET):
+        return False
+    (cells,) = reader.table.head.written(_TICKET).values()
+    return any(map(is_ticket, cells)) or not any(cells)
+
+
+def ticket_cells(reader: RowReader, shard: Shard, rows: Rows) -> np.ndarray:
+    """Gives the `ticket` column of the `rows` that were read from `shard`."""
+    (cells,) = reader.input_columns(shard, rows, _TICKET).values()
+    return strings(cells)
 
 
 def _tickets_by_id(rows: Rows, paths: Sequence[str]) -> np.ndarray:
     assert rows.ids is not None
-    found: dict[str, str | None] = dict.fromkeys(rows.ids)
+    spellings: dict[str, dict[str, str]] = {id_key(name): {} for name in rows.ids}
     for path in paths:
         with table_at(path, TableOptions()) as table:
             for batch in table.batches():
                 ids = next(iter(batch.written("id").values()))
                 tickets = next(iter(batch.written(_TICKET).values())) if table.has(_TICKET) else [""] * len(ids)
-                found.update((name, ticket) for name, ticket in zip(ids, tickets, strict=True) if name in found)
+                for name, ticket in zip(ids, tickets, strict=True):
+                    spellings.get(id_key(name), {})[name] = ticket
+    # Another spelling stands in only where it is the one candidate, and no row's own: 007 and 7 may be two rows.
+    found, own = {}, set(rows.ids)
+    for name in rows.ids:
+        tickets_of = spellings[id_key(name)]
+        candidates = [name] if name in tickets_of else [each for each in tickets_of if each not in own]
+        found[name] = tickets_of[candidates[0]] if len(candidates) == 1 else None
     if lacking := [name for name, ticket in found.items() if ticket is None]:
         raise ValueError(
             f"{len(lacking):,} rows are not among the answers, first the id {lacking[0]!r}: give --answers once for "
@@ -83,21 +98,16 @@ def _tickets_by_id(rows: Rows, paths: Sequence[str]) -> np.ndarray:
     return strings(found[name] or "" for name in rows.ids)
 
 
-def _keys(rows: Rows, has_ids: bool, tickets: np.ndarray | None, name: str) -> Tensor | None:
-    keys = table_keys(rows, by_id=has_ids)
-    equal = 0 if has_ids else len(rows) - len(keys.unique())
-    have_tickets = tickets is not None and (tickets != "").all()
+def _differ_in_values(marks: Marks, tickets: np.ndarray | None, name: str) -> bool:
+    """Says whether their values can name rows without ids. It raises if neither those nor tickets can."""
+    rows = len(marks.values)
+    equal, have_tickets = rows - len(np.unique(marks.values)), tickets is not None and (tickets != "").all()
     # A few rows cannot show whether equal values are common, and then their tickets are the safer names.
-    if have_tickets and not has_ids and (equal > _MOST_EQUAL * len(rows) or len(rows) < 1 / _MOST_EQUAL):
-        return None
-    if equal > _MOST_EQUAL * len(rows):
+    if have_tickets and (equal > _MOST_EQUAL * rows or rows < 1 / _MOST_EQUAL):
+        return False
+    if equal > _MOST_EQUAL * rows:
         raise ValueError(
             f"{equal:,} rows of {name} equal earlier ones, and nothing says whether they are labels that were sent "
             "twice. Name each row with an id column (--id-column), or give --answers"
         )
-    return keys
-
-
-def _refuse_calibration_rows(rows: Rows, used: UsedTable | None, name: str) -> None:
-    if used and len(rows) and reuse.used_share(reuse.repeats(rows, used["sample"]), len(rows), used["sample"]):
-        raise ValueError(f"{name} holds rows that fitted or calibrated: give update only the rows that came later")
+    return True

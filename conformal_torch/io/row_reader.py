@@ -17,7 +17,7 @@ from conformal_torch.core.unlabelled import LabelCounts
 from conformal_torch.io.layout import Layout, NumberReader, find_layout, label_columns
 from conformal_torch.io.missing_targets import MissingTargets
 from conformal_torch.io.options import SMALLEST_SHARD, TableOptions, TextReader
-from conformal_torch.io.tables import Batch, Table, open_table
+from conformal_torch.io.tables import Batch, Table, asrs, open_table
 from conformal_torch.io.tables.group_names import group_key
 from conformal_torch.io.tables.label_columns import Truth
 
@@ -66,6 +66,11 @@ class RowReader:
     @property
     def name(self) -> str:
         return self.table.name
+
+    @property
+    def has_ids(self) -> bool:
+        """Whether a column names the rows."""
+        return bool(self.layout.id_column or self.table.first(("id", asrs.ID)))
 
     @property
     def has_dates(self) -> bool:

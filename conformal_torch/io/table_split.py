@@ -30,7 +30,7 @@ class OtherRows:
     hold_out: float | None = None
     seed: int = 0
     order: str | None = None
-    gap: int = 0
+    gap: int | None = None
 
 
 class TableSplit:
@@ -109,7 +109,7 @@ class TableSplit:
 
         positions, times, keys = column(lambda shard: shard.positions), column(reader.times), column(reader.split_keys)
         if self.by_time:
-            dealt = splitting.in_time_order(positions if times is None else times, shares, others.gap, keys)
+            dealt = splitting.in_time_order(positions if times is None else times, shares, others.gap or 0, keys)
         else:
             dealt = splitting.by_key(keys, shares, others.seed)
         parts = np.full(len(positions), _GAP, dtype=np.int8)

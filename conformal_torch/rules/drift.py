@@ -12,7 +12,7 @@ from conformal_torch.core import storage
 from conformal_torch.core.errors import StaleCalibrationError
 from conformal_torch.core.inputs import Array, count_rows, refuse_rows
 from conformal_torch.core.matching import Matcher, MatchesInputs, Method
-from conformal_torch.core.names import Names
+from conformal_torch.core.names import Names, places_of
 from conformal_torch.core.score import Score
 from conformal_torch.core.settings import Configured, whole_number
 from conformal_torch.core.state import State, Storable
@@ -33,7 +33,8 @@ class DriftMonitor(MatchesInputs, Configured, Storable, kind="drift_monitor"):
     Args:
         score: A fitted score that has not learned from the calibration rows.
         false_alarm: The chance of a false alarm over the whole run.
-        names: A name for each label or target, for `moved`. The default is those of the score or of the columns.
+        names: A name for each label or target, for `moved`. The default is those of the score or of the columns,
+            and these may be given in any order. Other names go by position.
         seed: The seed of the random numbers that break ties. The global random state is neither read nor changed.
 
     >>> import torch
@@ -153,12 +154,14 @@ class DriftMonitor(MatchesInputs, Configured, Storable, kind="drift_monitor"):
         known = self.score._known_names() if calibrating or self._columns is None else self._columns
         matcher = Matcher(known, calibrating, self.score)
         matcher.match(arguments)
+        if calibrating:
+            _in_column_order(self.names, matcher.names)
         result = method(self, **arguments)
         self._columns = matcher.names
         return result
 
     def _output_names(self) -> list[str] | None:
-        return self.names or (self._columns.outputs if self._columns else None)
+        return _in_column_order(self.names, self._columns or Names())
 
     def _calibrated(self) -> Watch:
         if self._watch is None:
@@ -177,3 +180,18 @@ class DriftMonitor(MatchesInputs, Configured, Storable, kind="drift_monitor"):
             refuse_rows(scores.isnan(), "scores are NaN")
         known = ~scores.isnan().numpy()
         return scores.numpy()[known, None], errors_of(self.score, outputs, target)[known]
+
+
+def _in_column_order(names: list[str] | None, columns: Names) -> list[str] | None:
+    """Gives each column the name that is its own, or else the one in its place. It raises where those two conflict."""
+    if names is None:
+        return columns.outputs
+    for known in (each for each in (columns.outputs, columns.targets) if each and len(each) == len(names)):
+        places = places_of(known, names)
+        if None not in places:
+            return [names[place] for place in places if place is not None]
+        if any(place not in (None, at) for at, place in enumerate(places)):
+            raise ValueError(
+                f"names is {names}, but the columns are {known}: list the names in that order, or leave names out"
+            )
+    return names

@@ -5,9 +5,6 @@ from typing import Self
 import numpy as np
 import torch
 
-from conformal_torch.core.copies import digests_of
-from conformal_torch.core.keys import row_keys, shuffled
-from conformal_torch.core.rows import Rows
 from conformal_torch.core.state import State, Storable
 
 _OLDER_KEYS, _OLDER_STRIDE = 8192, 128
@@ -68,11 +65,3 @@ class Ledger(Storable, kind="ledger"):
             int(state["count"]),
         )
         return ledger
-
-
-def table_keys(rows: Rows, *, by_id: bool) -> torch.Tensor:
-    """int64 `[B]`: the keys under which the command counts a table's rows, from their inputs and their ids or truth."""
-    inputs = torch.from_numpy(digests_of(rows.preds)) if rows.texts is None else row_keys(rows.texts, len(rows))
-    if by_id:  # With the inputs, because many tables number their rows from 1 again.
-        return shuffled(row_keys(rows.ids, len(rows)), 0) ^ inputs
-    return inputs ^ torch.from_numpy(digests_of(rows.target, salt=1))

@@ -146,7 +146,7 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
         """Counts the labels of the rows that `region` answered, and moves the thresholds. After an error, nothing has.
 
         For some of the rows, pass `region[rows]`. A row counts once, however often its label arrives. With `ids` (a
-        string or an integer for each row), so does a row that was predicted twice.
+        string, an integer or a time for each row), so does a row that was predicted twice.
         """
         issued = Issued.held_by(region)
         scores = issued.score.score(issued.preds, target, features=issued.features)
@@ -259,7 +259,7 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
         known = np.flatnonzero(~np.isnan(values)) if score.drop_missing else np.arange(len(values))
         new = known[self._ledger.is_new(tickets["key"][known])]
         if ids is not None:
-            keys = row_keys(ids, len(values)).numpy()
+            keys = row_keys(ids, len(values), "ids").numpy()
             new = new[self._ids.is_new(keys[new])]
         if not len(new):
             return Progress(0, 0, len(known))
@@ -287,6 +287,12 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
         if ids is not None:
             self._ids.add(keys[new])
         return Progress(len(new), int(np.count_nonzero(missed)), len(known) - len(new))
+
+    def _has_counted(self, tickets: Sequence[str], preds: Array) -> np.ndarray:
+        """Marks the tickets whose labels are among the latest that were counted."""
+        found, _ = read_tickets(tickets, len(self._current.running_state()), preds)
+        self._refuse_foreign(found)
+        return self._ledger.holds(found["key"])
 
     def _refuse_foreign(self, tickets: np.ndarray) -> None:
         self._tracking()

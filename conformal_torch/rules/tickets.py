@@ -73,6 +73,16 @@ def new_keys(rows: int) -> np.ndarray:
     return secrets.randbits(62) + np.arange(rows)
 
 
+def is_ticket(text: str) -> bool:
+    """Says whether some online calibration wrote this text. A table of support tickets has other ones."""
+    return text.startswith(_PREFIX)
+
+
+def opening_of(run: int) -> str:
+    """Gives the text that all tickets of one calibration start with."""
+    return _PREFIX + base64.urlsafe_b64encode(struct.pack("<q", run)).decode()[:10]
+
+
 def read_tickets(texts: Sequence[str], running_values: int, preds: Array) -> tuple[np.ndarray, np.ndarray]:
     """Gives the tickets that `Issued.texts` wrote, and each one's running state of `running_values` numbers."""
     layout = np.dtype([("ticket", TICKET), ("mean", "<f8"), ("running", "<f8", (running_values,))])

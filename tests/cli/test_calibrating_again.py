@@ -81,9 +81,11 @@ def test_training_rows_are_refused_by_their_texts_also_later(run, texts):
     for name in ("calibration.jsonl", "test.jsonl"):
         shutil.copy(name, f"copy_of_{name}")
     run("calibrate --model model --train test.jsonl --data calibration.jsonl")
-    for flags in ("--train test.jsonl", "", "--start-over"):
+    for flags in ("--train test.jsonl", "", "--start-over", "--calibration other.safetensors"):
         error = run(f"calibrate --model model --data copy_of_test.jsonl {flags}", status=1).err
         assert "the model's training rows" in error
+    assert "rows that trained" in run("update --model model --data copy_of_test.jsonl", status=1).err
+    run("calibrate --model model --data calibration.jsonl --calibration other.safetensors")
 
 
 def test_training_rows_are_refused_by_their_labels(run, logits, tmp_path):

@@ -58,3 +58,32 @@ def test_groups_that_stand_together_are_not_taken_for_dependence(run):
 )
 def test_flags_that_contradict_are_refused(run, series, flags, cause):
     assert cause in run(f"calibrate --data series.csv {flags}", status=1).err
+
+
+@pytest.mark.parametrize(
+    "flags", ["--time-column day --gap 10", "--order time --gap 10", "--order random", "--split-by week"]
+)
+def test_calibrating_again_splits_a_grown_table_as_before(run, series, flags):
+    series = series.assign(week=series.index // 7, day=series.day.dt.strftime("%d%m%Y"))
+    flags += " --date-format %d%m%Y" * ("day" in flags)
+    for rows, name in (300, "first.csv"), (400, "grown.csv"):
+        (series[:rows].sample(frac=1, random_state=0) if "day" in flags else series[:rows]).to_csv(name, index=False)
+    run(f"calibrate --data grown.csv --hold-out 0.2 {flags} --calibration expected.safetensors")
+    run(f"calibrate --data first.csv --hold-out 0.2 {flags}")
+    assert flags.split(" --")[0] in run("calibrate --data grown.csv").err
+    found, expected = (
+        run(f"evaluate --data grown.csv --json --calibration {name}.safetensors").json
+        for name in ("conformal", "expected")
+    )
+    assert all(found[field] == expected[field] for field in ("rows", "calibration_rows", "coverage"))
+    assert found["rows"] < 100
+
+
+def test_flags_replace_the_earlier_split_and_its_column_is_needed_only_to_split(run, series):
+    run("calibrate --data series.csv --time-column day --gap 10 --hold-out 0.2")
+    new = pd.DataFrame({"pred_a": 1.0, "target_a": np.random.default_rng(1).normal(size=200)})
+    new.to_csv("new.csv", index=False)
+    assert "on 200 rows" in run("calibrate --data new.csv").err
+    assert "split by 'day', which new.csv lacks" in run("calibrate --data new.csv --hold-out 0.2", status=1).err
+    assert "held out 40 of the 200" in run("calibrate --data new.csv --hold-out 0.2 --order random").err
+    assert "on 200 rows" in run("calibrate --data new.csv --hold-out 0").err

@@ -5,6 +5,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import conformal_torch as ct
@@ -166,3 +167,42 @@ def test_a_row_counts_once_however_it_comes_back_and_cannot_pass_a_check_afterwa
     for flags in "rounded.csv --answers monday.jsonl", "monday.csv", "monday.csv --answers again.jsonl":
         assert run(f"update --json --data {flags}").json["repeated"] == 200
     assert "already updated" in run("evaluate --data monday.csv --check", status=3).err
+
+
+@pytest.mark.parametrize("flags", ["--score ellipsoid", "--rule online --score running-ellipsoid"])
+def test_evaluate_judges_rows_with_tickets_against_the_answers_that_they_got(run, flags):
+    table("calibration.csv", 600, 0)
+    run(f"calibrate --data calibration.csv {flags}")
+    parts, covered, sizes = [], [], []
+    for seed in 1, 2:
+        preds, target = table("new.csv", 200, seed, scale=3 * seed)
+        region = ct.load(FILE).predict(preds)
+        covered, sizes = covered + region.contains(target).tolist(), sizes + region.log_size().tolist()
+        tickets = [answer.get("ticket", "") for answer in run("predict --data new.csv").rows]
+        parts.append(pd.read_csv("new.csv").assign(ticket=tickets, id=np.arange(200) + 200 * seed))
+        parts[-1].to_csv("new.csv", index=False)
+        run("update --data new.csv")
+    pd.concat(parts).to_csv("both.csv", index=False)
+    for more in "--shard-rows 64 --shards kept", "--report report.html":
+        found = run(f"evaluate --data both.csv --check --json {more}", status=3).json
+        assert (found["coverage"], found["size"]["mean_log"]) == pytest.approx((np.mean(covered), np.mean(sizes)))
+        assert found["issued_rows"] == 400 and "already updated" not in str(found["warnings"])
+    for text in run("evaluate --data both.csv").out, Path("report.html").read_text():
+        assert "400 rows are judged against the answers that they were issued" in text
+
+
+def test_evaluate_ignores_tickets_of_another_calibration_or_of_a_help_desk(run, logits):
+    run("calibrate --data calibration.csv --rule online")
+    tickets = [answer["ticket"] for answer in run("predict --data test.csv").rows]
+    pd.read_csv("test.csv", keep_default_na=False).assign(ticket=tickets).to_csv("answered.csv", index=False)
+    pd.read_csv("test.csv", keep_default_na=False).assign(ticket="HD-7").to_csv("desk.csv", index=False)
+    found = run("evaluate --data answered.csv --json --non-empty --report report.html").json
+    assert found == run("evaluate --data test.csv --json --non-empty").json | {
+        "issued_rows": 300,
+        "data": "answered.csv",
+    }
+    run("calibrate --data calibration.csv --alpha 0.3")
+    expected = run("evaluate --data test.csv --json").json["coverage"]
+    for name in "answered.csv", "desk.csv":
+        found = run(f"evaluate --data {name} --json").json
+        assert (found["coverage"], found["issued_rows"]) == (expected, 0)

@@ -1,6 +1,7 @@
 """The drift alarm, and the test of dependence that it shares with the splits and the verdict."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.signal import lfilter
@@ -115,3 +116,17 @@ def test_dependence_is_found_in_levels_spreads_sorted_tables_and_series_that_tak
 def test_the_cost_of_dependence_is_that_of_the_closed_form_despite_a_shift(memory):
     series = autoregression(50_000, memory, 0)[:, 0] + (np.arange(50_000) > 20_000)
     assert rows_per_independent_row(series, 1.0) == pytest.approx((1 + memory) / (1 - memory), rel=0.25)
+
+
+def test_names_are_matched_with_the_columns_in_any_order():
+    errors = pd.DataFrame(autoregression(900, 0.0, 0, columns=2), columns=["load", "temp"])
+    preds = 0 * errors
+    score = ct.EllipsoidScore().fit(preds=preds[:300], target=errors[:300])
+
+    def moved(names):
+        monitor = ct.DriftMonitor(score, names=names).calibrate(preds[300:600], errors[300:600])
+        return monitor.update(preds[600:], errors[600:] + np.array([5, 0])).moved()[0].name
+
+    assert [moved(["temp", "load"]), moved(["Temp", "Load"]), moved(["power", "temp"])] == ["load", "Load", "power"]
+    with pytest.raises(ValueError, match="list the names in that order"):
+        moved(["temp", "power"])

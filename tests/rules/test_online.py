@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -211,3 +212,14 @@ def test_one_large_update_does_not_widen_a_running_ellipsoid_twice():
     online = started(ct.RunningCovariance(), 2)
     online.update(online.predict(torch.zeros(2000, 2)), 5 * noise(2000, 2, 2))
     assert 0.85 < online.predict(torch.zeros(2000, 2)).contains(5 * noise(2000, 3, 2)).double().mean() < 0.995
+
+
+def test_times_are_the_same_ids_in_every_form():
+    online, zeros, hours = started(), torch.zeros(30, 1), pd.date_range("2024-01-01", periods=30, freq="h")
+    assert online.update(online.predict(zeros), zeros, ids=hours) == (30, 0, 0)
+    arrays = [hours.to_numpy().astype(f"datetime64[{unit}]") for unit in ("ns", "s")]
+    zoned = hours.tz_localize("UTC").tz_convert("Etc/GMT-2")
+    for ids in (*arrays, zoned, hours.astype(str), hours.to_series(), list(hours.to_pydatetime())):
+        assert online.update(online.predict(zeros), zeros, ids=ids) == (0, 0, 30)
+    for counted in (30, 0, 0), (0, 0, 30):
+        assert online.update(online.predict(zeros), zeros, ids=pd.MultiIndex.from_product([["a"], hours])) == counted

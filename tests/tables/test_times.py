@@ -76,3 +76,49 @@ def test_the_whole_column_says_whether_the_day_comes_first(tmp_path):
 def test_times_that_leave_a_doubt(tmp_path, cells, date_format, message):
     with pytest.raises(TableError, match=message):
         times(tmp_path, cells, date_format)
+
+
+DAYS = [dt.date(2024, 1, 1) + dt.timedelta(day) for day in range(366)]
+MONTHS = [dt.date(1990 + month // 12, month % 12 + 1, 1) for month in range(150)]
+
+
+@pytest.mark.parametrize(
+    ("cells", "pattern"),
+    [
+        ([f"{day:%d.%m}" for day in DAYS], "%d.%m"),
+        ([f"{day:%d.%m}" for day in DAYS for _ in range(4)], "%d.%m"),  # The first rows are all in January.
+        ([float(f"{day:%d.%m}") for day in DAYS], "%d.%m"),
+        ([f"{day.month}.{day.day}" for day in DAYS], "%m.%d"),
+        ([f"{month.year}.{month.month}" for month in MONTHS], "%Y.%m"),
+        ([f"{month:%m.%y}" for month in MONTHS[120:]], "%m.%y"),
+    ],
+)
+def test_dates_that_look_like_decimals_need_a_format(tmp_path, cells, pattern):
+    with pytest.raises(TableError, match=f"--date-format {pattern} or --date-format number"):
+        times(tmp_path, cells)
+    found = times(tmp_path, cells, pattern)
+    assert found == sorted(found) and len(set(found)) == len(set(cells))
+    assert times(tmp_path, cells, "number") == list(map(float, cells))
+
+
+def test_a_month_that_may_have_lost_its_zero_is_refused(tmp_path):
+    content = as_parquet([{"t": float(f"{month.year}.{month.month}")} for month in MONTHS])
+    for date_format, message in (None, "could be year.month"), ("%Y.%m", "may have been 1990.10"):
+        with pytest.raises(TableError, match=message):
+            times(tmp_path, None, date_format, content)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [round(1.1 + step / 10, 1) for step in range(200)],
+        [f"{1.01 + step / 100:.2f}" for step in range(1100)],
+        [round(1990 + month / 12, 2) for month in range(1, 150)],
+        [1990.25, 1990.5, 1990.75, 1991.25],
+        [1990.1, 1990.2, 1990.3, 1990.4, 1991.1],
+        [1.5, 2.5, 3.5, 3.25],
+        [float(f"{month:%Y.%m}") for month in MONTHS],
+    ],
+)
+def test_decimal_times_are_numbers(tmp_path, cells):
+    assert times(tmp_path, cells) == list(map(float, cells))

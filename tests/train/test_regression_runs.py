@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -58,8 +59,12 @@ def test_the_export_of_a_table_reproduces_the_calibrated_predictions(fit, table,
     for flag in f"--calibration={CALIBRATION}", "--model=run/model":
         command = evaluated(capsys, flag, "--data=run/splits/test.parquet")
         assert command["coverage"] == pytest.approx(results()["coverage"])
-    assert main(["calibrate", "--model=run/model", "--data=table.csv"]) == 1
-    assert "copies of the model's training rows" in capsys.readouterr().err
+    pd.read_csv("table.csv").round({"x": 3, "time": 3, "target_big": 0}).to_csv("rounded.csv", index=False)
+    for data, file in itertools.product(("table.csv", "rounded.csv"), (CALIBRATION, "other.safetensors")):
+        assert main(["calibrate", "--model=run/model", f"--data={data}", f"--calibration={file}"]) == 1
+        assert "copies of the model's training rows" in capsys.readouterr().err
+    assert main(["update", "--model=run/model", "--data=rounded.csv"]) == 1
+    assert "rows that trained" in capsys.readouterr().err
     assert predictor.output_names == ["big", "small"]
     answer = ct.pipeline("run/model")
     lower = [list(row["lower"].values()) for row in answer(features)]

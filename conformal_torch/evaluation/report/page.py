@@ -11,7 +11,7 @@ from conformal_torch.evaluation.report import wording
 from conformal_torch.evaluation.report.figures import EXAMPLES_SHOWN, draw_figures, size_word
 from conformal_torch.evaluation.result import Evaluation, Slice
 from conformal_torch.evaluation.sizes import size_text
-from conformal_torch.evaluation.verdict import verdict_of
+from conformal_torch.evaluation.verdict import issued_text, verdict_of
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ def render(evaluation: Evaluation) -> str:
         measure=evaluation.measure,
         promise=evaluation.predictor.promise,
         regression=evaluation.predictor.score.task == "regression",
+        issued=issued_text(evaluation),
         size_word=size_word(evaluation),
         examples_shown=EXAMPLES_SHOWN,
         scale_around=Scale.around,

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from conformal_torch.io.tables import asrs
-from conformal_torch.io.tables.cells import Unreadable, as_text, is_blank, unexpected
+from conformal_torch.io.tables.cells import Unreadable, as_text, has_clock, is_blank, unexpected, with_clock
 from conformal_torch.io.tables.columns import ColumnFinder, Spec
 from conformal_torch.io.tables.errors import CellError, TableError, shown
 from conformal_torch.io.tables.group_names import GroupNames
@@ -49,6 +49,7 @@ class Reading:
         self.seen_ids = cache(lambda _positions: stack.enter_context(closing(SeenIds())))
         self.group_names: dict[tuple[int, ...], GroupNames] = {}
         self.time_readers = cache(lambda position, form: TimeReader(table.raw, position, self.numbers, form))
+        self.has_clocks = cache(lambda position: any(map(has_clock, table.raw.head.cells([position]))))
         self.label_columns = cache(lambda *arguments: LabelColumns(table, *arguments))
 
     @cached_property
@@ -89,7 +90,7 @@ class Batch:
         positions = self._table.find(spec).positions if spec else self._reading.row_names
         if not positions:
             return [str(self._rows_before + row + 1) for row in range(len(self))]
-        ids = self._joined(positions)
+        ids = self._joined(positions, are_ids=True)
         if spec and (repeat := self._reading.seen_ids(positions).add(ids, self._block.numbers)):
             row, first = repeat
             raise TableError(
@@ -255,12 +256,12 @@ class Batch:
                 raise self._error(row, position, f"holds {count}, but each row needs {width}")
         return list(chain.from_iterable(lists))
 
-    def _joined(self, positions: Sequence[int]) -> list[str]:
-        columns = list(map(self._filled_texts, positions))
+    def _joined(self, positions: Sequence[int], are_ids: bool = False) -> list[str]:
+        columns = [self._filled_texts(position, are_ids) for position in positions]
         return columns[0] if len(columns) == 1 else list(map(" / ".join, zip(*columns, strict=True)))
 
-    def _filled_texts(self, position: int) -> list[str]:
-        texts = self._converted([position], as_text)
+    def _filled_texts(self, position: int, are_ids: bool) -> list[str]:
+        texts = self._converted([position], with_clock if are_ids and self._reading.has_clocks(position) else as_text)
         if not all(texts):
             raise self._error(texts.index(""), position, "is empty")
         return texts

@@ -90,6 +90,16 @@ def as_text(value: object) -> str:
     raise unexpected(value, "text")
 
 
+def has_clock(value: object) -> bool:
+    """Whether a cell is a time of some day, and not only its date."""
+    return isinstance(value, datetime.datetime) and (value.time() != datetime.time() or value.tzinfo is not None)
+
+
+def with_clock(value: object) -> str:
+    """The cell's text, in a column whose midnights are times like the others."""
+    return str(value) if isinstance(value, datetime.datetime) else as_text(value)
+
+
 def unexpected(value: object, wanted: str) -> CellError:
     if value is ABSENT:
         return CellError("is missing from this row")

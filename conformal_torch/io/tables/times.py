@@ -3,13 +3,14 @@
 import datetime as dt
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from conformal_torch.io.tables.cells import as_text, unexpected
+from conformal_torch.io.tables.dotted_dates import DottedDates
 from conformal_torch.io.tables.errors import CellError, TableError, shown
 from conformal_torch.io.tables.numeric import NumberReader
 from conformal_torch.io.tables.raw_table import RawTable
@@ -24,6 +25,7 @@ _CLOCK = re.compile(
 _WEEKDAY_OR_ORDINAL = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(?:st|nd|rd|th)\b|\bof\b")
 _QUARTER = re.compile(r"(\d{4})\W?q([1-4])|q([1-4])\W?(\d{4})")
 _YEAR_LAST = re.compile(r"(?:(?:[0-2]?\d|3[01])(?:[0-2]\d|3[01])|(?:0?[1-9]|1[0-2])\.)(?:19|20)\d\d")
+_NUMBER = "number"
 _SCANNED_ROWS = 4096
 _WAY_OUT = "Write it as 2024-12-31 23:59, or give --date-format"
 
@@ -40,27 +42,35 @@ class TimeReader:
     """Reads one column. Whether 01/02/2024 is in January is decided by the whole column, or else by the user."""
 
     def __init__(self, table: RawTable, position: int, numbers: NumberReader, date_format: str | None) -> None:
-        if date_format is not None and date_format not in _ORDERS and "%" not in date_format:
+        if date_format is not None and date_format not in (*_ORDERS, _NUMBER) and "%" not in date_format:
             raise TableError(
-                f"--date-format must be {', '.join(_ORDERS)} or a pattern such as %d%m%Y, but is {date_format!r}"
+                f"--date-format must be {', '.join(_ORDERS)}, {_NUMBER} or a pattern such as %d%m%Y, "
+                f"but is {date_format!r}"
             )
         self._table, self._position, self._numbers = table, position, numbers
-        self._pattern = None if date_format in _ORDERS else date_format
+        self._pattern = None if date_format in (*_ORDERS, _NUMBER) else date_format
         self._orders = [date_format] if date_format in _ORDERS else list(_ORDERS)
         self._looked_ahead = False
         cells = table.head.cells([position])
-        numbers.learn(cells)
+        if self._pattern is None:  # The point in the date 17.01 is no decimal mark.
+            numbers.learn(cells)
         # 05012024 and 1.2024 are numbers, but do not sort as the dates that they are.
         year_last = all(
             _YEAR_LAST.fullmatch(str(cell)) and not re.match(r"(19|20)\d\d[01]", str(cell)) for cell in cells
         )
-        self.are_dates = self._pattern is not None or year_last or not any(map(self._is_number, cells[:1]))
+        self.are_dates = date_format != _NUMBER and (
+            self._pattern is not None or year_last or not any(map(self._is_number, cells[:1]))
+        )
+        self._dotted = DottedDates([] if date_format == _NUMBER else self._column())
+        self._doubt = self._dotted.doubt()
 
     def one(self, value: Any) -> float:
         """Reads one cell."""
         if value is None or (isinstance(value, str | float) and not as_text(value)):
             raise CellError("is empty, so the row has no place in time")
         if not self.are_dates:
+            if self._doubt:
+                raise CellError(f"holds {shown(as_text(value))}, which {self._doubt}")
             number = self._number(value)
             if not math.isfinite(number):
                 raise unexpected(value, "a time")
@@ -69,14 +79,7 @@ class TimeReader:
             return _seconds(value)
         text = as_text(value)
         if self._pattern is not None:
-            try:
-                # A spreadsheet drops the first zero of 05012024.
-                padded = (
-                    text.zfill(len(text) + len(text) % 2) if text.isdecimal() and "%j" not in self._pattern else text
-                )
-                return _seconds(dt.datetime.strptime(padded, self._pattern))
-            except (ValueError, re.error):
-                raise CellError(f"holds {shown(text)}, which does not fit --date-format {self._pattern}") from None
+            return _by_pattern(self._dotted.restored(text), self._pattern)
         readings = _readings(text)
         if len(self._possible(readings)) > 1 and not self._looked_ahead:
             self._look_ahead()
@@ -108,6 +111,12 @@ class TimeReader:
         self._orders = orders
         return readings[orders[0]]
 
+    def _column(self) -> Iterator[Any]:
+        """Yields the first cells, and then, if they are still wanted and the table is no pipe, all cells."""
+        yield from self._table.head.cells([self._position])
+        for block in self._table.reopen().blocks(_SCANNED_ROWS) if self._table.reopen else ():
+            yield from block.cells([self._position])
+
     def _look_ahead(self) -> None:
         self._looked_ahead, reopen = True, self._table.reopen
         for block in reopen().blocks(_SCANNED_ROWS) if reopen else [self._table.head]:
@@ -124,6 +133,17 @@ class TimeReader:
 def _seconds(date: dt.date) -> float:
     moment = date if isinstance(date, dt.datetime) else dt.datetime(date.year, date.month, date.day)
     return (moment if moment.tzinfo else moment.replace(tzinfo=dt.UTC)).timestamp()
+
+
+def _by_pattern(text: str, pattern: str) -> float:
+    # A spreadsheet drops the first zero of 05012024.
+    padded = text.zfill(len(text) + len(text) % 2) if text.isdecimal() and "%j" not in pattern else text
+    # Dates without a year get one that has a 29 February.
+    year, year_pattern = ("", "") if re.search("%[YyGcx]", pattern) else (" 2000", " %Y")
+    try:
+        return _seconds(dt.datetime.strptime(padded + year, pattern + year_pattern))
+    except (ValueError, re.error):
+        raise CellError(f"holds {shown(text)}, which does not fit --date-format {pattern}") from None
 
 
 def _readings(text: str) -> dict[str, float]:

@@ -1,0 +1,102 @@
+"""`update` knows a row again after it was rounded, renamed or saved in another format, and takes new rows as new."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from conformal_torch.core.near_copies import holds_copies
+
+FILE = Path("conformal.safetensors")
+
+
+def month(rows, seed, targets=2):
+    random = np.random.default_rng(seed)
+    preds = 20 + 3 * random.normal(size=(targets, rows))
+    columns = {f"pred_{name}": each for name, each in zip("ab", preds, strict=False)}
+    columns |= {f"target_{name}": each + random.normal(size=rows) for name, each in zip("ab", preds, strict=False)}
+    return pd.DataFrame({"id": np.arange(1, rows + 1), **columns})
+
+
+@pytest.fixture
+def update(run):
+    def update(table, flags="", status=0):
+        table.to_csv("new.csv", index=False)
+        result = run(f"update --data new.csv --json {flags}", status=status)
+        return result.err if status else (result.json["labelled"], result.json["repeated"])
+
+    return update
+
+
+def calibrate(run, table, flags=""):
+    table.to_csv("calibration.csv", index=False)
+    run(f"calibrate --data calibration.csv --rule online {flags}")
+
+
+@pytest.mark.parametrize("targets", [1, 2])
+def test_rows_that_are_exported_again_count_once_or_are_refused(run, update, targets):
+    calibrate(run, used := month(600, 0, targets))
+    size, first = FILE.stat().st_size, month(300, 1, targets)
+    assert update(first[:200]) == (200, 0)
+    for again in first.round(4), first.round(1), first.astype({"id": float}), first.drop(columns="id"):
+        assert update(again[:200]) == (0, 200)
+    assert update(first[7:8].round(3)) == (0, 1)
+    for again in first.drop(columns="id").round(3), first.assign(id=first.id + 1000):
+        assert "copies of rows that were counted" in update(again, status=1)
+    for decimals in 4, 2:
+        assert "fitted or calibrated" in update(used[::4].round(decimals), status=1)
+    assert update(first.round(4)[::-1]) == (100, 200)
+    assert "already updated" in run("evaluate --data new.csv --check", status=3).err
+    assert update(month(300, 2, targets).round(2)) == (300, 0)  # Its ids start again.
+    assert update(month(300, 2, targets)) == (0, 300)
+    assert update(first.assign(id=first.id + 1000), "--new-rows") == (300, 0)
+    assert abs(FILE.stat().st_size - size) < 100
+
+
+def test_rounded_logits_count_once(run, update, logits):
+    run("calibrate --data calibration.csv")
+    test, used = (pd.read_csv(f"{name}.csv", keep_default_na=False) for name in ("test", "calibration"))
+    assert update(test) == (300, 0) and update(test.round(2)) == (0, 300)
+    assert "fitted or calibrated" in update(used.round(2), status=1)
+
+
+def test_new_rows_that_often_have_the_values_of_earlier_ones_are_new(run, update):
+    calibrate(run, month(600, 0, 1).round(1))
+    for seed in range(1, 6):
+        assert update((month(900, seed, 1) + np.array([1000 * seed, seed, seed])).round(1)) == (900, 0)
+
+
+def test_single_rows_that_all_have_the_first_id_are_new(run, update):
+    calibrate(run, month(600, 0, 1))
+    assert [update(month(1, seed, 1)) for seed in range(1, 9)] == [(1, 0)] * 8
+
+
+def test_drawn_rows_are_taken_for_copies_less_than_once_in_10_000_times_also_after_drift():
+    random, found = np.random.default_rng(0), 0
+    for _ in range(10_000):
+        (old, new), cells = random.choice([20, 60, 300], 2), random.choice([10, 50, 300])
+        later = random.normal(random.choice([0, 1]), random.choice([0.3, 1]), new)
+        found += holds_copies((cells * random.normal(size=old)).round(), (cells * later).round())
+    assert found == 0
+
+
+@pytest.mark.parametrize("zone", [None, "UTC"])
+def test_times_are_the_same_ids_in_every_format(run, zone):
+    calibrate(run, month(600, 0))
+    new = month(100, 1).assign(id=pd.date_range("2024-05-01", periods=100, freq="h", tz=zone))
+    new.to_csv("new.csv", index=False)
+    new.to_parquet("new.parquet")
+    new.to_json("new.jsonl", orient="records", lines=True, date_format="iso")
+    assert [row["id"] for row in run("predict --data new.parquet").rows] == list(map(str, new.id))
+    run("predict --data new.csv -o answers.csv")
+    assert run("update --data new.jsonl --answers answers.csv --json").json["labelled"] == 100
+    for flags in "new.csv", "new.parquet", "new.parquet --answers answers.csv":
+        assert run(f"update --json --data {flags}").json["repeated"] == 100
+
+
+def test_held_out_rows_are_found_by_ids_in_another_spelling(run):
+    table = month(400, 0).assign(id=pd.date_range("2024-05-01", periods=400, freq="12h"))
+    calibrate(run, table, "--hold-out 0.25")
+    table.assign(id=table.id.astype(str).str.removesuffix(" 00:00:00")).to_csv("again.csv", index=False)
+    assert run("evaluate --data again.csv --json").json["rows"] == 100
