@@ -18,10 +18,11 @@ from conformal_torch.regression.checks import FittingRows, fitting_rows
 from conformal_torch.regression.copula_score import CopulaScore
 from conformal_torch.regression.ellipsoid_score import MOST_TARGETS, EllipsoidScore
 from conformal_torch.regression.learned_covariance import LearnedCovariance
+from conformal_torch.regression.spread import robust_scales
 from conformal_torch.regression.wild_rows import without_wild_rows
 
 _TRIAL_STEPS, _FINAL_STEPS = 100, 1000  # A short training already shows what there is to learn.
-_ENOUGH_HELD_OUT = 2000
+_ENOUGH_HELD_OUT, _FEWEST_LATEST = 2000, 20
 _MOST_LEARNED_TARGETS = 128  # Beyond this, a covariance for each row takes over 128 KiB.
 _MOST_MEASURED_VALUES = 1 << 22  # A row's ellipsoid takes m² of them.
 # Moving the centres gains this much log width by chance, and a bias may not last. Less leaves them where they are.
@@ -43,7 +44,8 @@ def choose_regression(
     score = candidates[name](0, **settings).fit(preds=preds, target=target)  # This refuses bad rows at once.
     if len(rows.preds) >= FEWEST_ROWS:
         rows = without_wild_rows(rows)
-        widths, recentre = _compare(candidates, partial(_log_width, rows, objective, features is not None))
+        lasts = _bias_lasts(rows)
+        widths, recentre = _compare(candidates, partial(_log_width, rows, objective, features is not None), lasts)
         name, inputs.bias = _winner(widths), _bias(rows) if recentre else None
         score = candidates[name](_FINAL_STEPS, **settings).fit(target=target, **inputs(preds, filled))
     return Choice(name, score, widths, inputs if score.needs_features else replace(inputs, feature_means=None))
@@ -67,12 +69,14 @@ def _candidates(m: int, objective: str, seed: int) -> dict[str, Callable[..., Sc
 
 
 def _compare(
-    candidates: dict[str, Callable[..., Score]], measure: Callable[[Score, bool], float]
+    candidates: dict[str, Callable[..., Score]], measure: Callable[[Score, bool], float], bias_lasts: bool
 ) -> tuple[dict[str, float], bool]:
     """Gives each candidate's log width, and whether a constant bias is corrected, which the first one decides."""
     (first, make), *others = candidates.items()
     plain, recentred = (measure(make(0), recentre) for recentre in (False, True))
     recentre = recentred + _LEAST_GAIN_OF_MOVING < plain
+    if recentre and not bias_lasts:  # A shifted ellipsoid would learn the same bias.
+        recentre, others = False, [each for each in others if each[0] != "shifted-ellipsoid"]
     widths = {first: recentred if recentre else plain}
     for name, make in others:
         if name != "normalized-box" or widths["box"] <= widths[first] + _HOPELESS_BOX:
@@ -87,6 +91,12 @@ def _winner(widths: dict[str, float]) -> str:
 def _bias(rows: FittingRows) -> Tensor:
     # Not medians: where one target is the sum of others, they would move the centre out of the ellipsoid's plane.
     return rows.residuals.mean(dim=0)
+
+
+def _bias_lasts(rows: FittingRows) -> bool:
+    """Says whether the latest rows' errors are nearer to the bias of all rows than to none."""
+    bias, latest = _bias(rows), rows.residuals[-max(_FEWEST_LATEST, len(rows.preds) // 20) :].mean(dim=0)
+    return bool(((latest - bias / 2) * bias / robust_scales(rows) ** 2).sum() > 0)
 
 
 def _log_width(rows: FittingRows, objective: str, has_features: bool, score: Score, recentre: bool) -> float:

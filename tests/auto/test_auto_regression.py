@@ -127,6 +127,14 @@ def test_a_bias_is_corrected_also_where_one_target_is_the_sum_of_others(untraine
     )
 
 
+def test_a_bias_that_the_latest_rows_no_longer_have_is_not_corrected(untrained):
+    values = normal(1000, 3)
+    ended, lasting = values + 3 * (torch.arange(1000)[:, None] < 900), values + 3
+    score = ct.AutoScore("regression").fit(**errors(ended))
+    assert score.bias is None and "shifted-ellipsoid" not in score.comparison
+    assert ct.AutoScore("regression").fit(**errors(lasting)).bias == pytest.approx([3, 3, 3], abs=0.1)
+
+
 def test_what_only_neighbours_in_time_give_away_does_not_count():
     features, target = normal(30, 10).repeat_interleave(20, dim=0).split(8, dim=1)
     rows = errors(target + 0.1 * normal(600, 2)) | {"features": features}
