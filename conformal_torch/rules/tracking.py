@@ -92,6 +92,8 @@ class Tracker(Storable, kind="tracker"):
         latest, quantile = self.window[-len(window) * _LATEST // _WINDOW :], _quantile(window, level)
         low = min(_quantile(window, level / 9), _quantile(_sorted(latest), level / 9))
         spread, owed = quantile - low, self.excess - self.forgiven + _MISSES_IN_HAND
+        if owed < 0:  # Misses that were saved are spent a few at a time, or an easy stretch would end in a bad one.
+            owed *= min(max(1 - self.recent_excess / _RECENT_CHANCE, 0), 1)
         step = _STEP_PER_OWED_MISS * owed + _STEP_PER_RECENT_MISS * self.recent_excess
         # Where scores persist, the last few show a change before it causes misses.
         if spread > 0 and (persistence := _persistence(np.minimum(np.maximum(latest, low), quantile), spread)) > 0:

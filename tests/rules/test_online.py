@@ -65,6 +65,13 @@ def test_coverage_recovers_after_the_errors_change(factor):
     assert covered[-1500:].mean() == pytest.approx(0.9, abs=0.015)
 
 
+def test_the_misses_that_an_easy_stretch_saved_are_not_spent_at_once():
+    errors = torch.cat([noise(500, 2, 3), 0.01 * noise(2500, 3, 3)])
+    covered, _ = follow(started(targets=3), errors, batch=12)
+    assert covered.mean() == pytest.approx(0.9, abs=0.012)
+    assert covered.unfold(0, 300, 1).mean(dim=1).min() > 0.74
+
+
 def test_the_split_threshold_stands_while_the_rows_are_like_the_calibration_rows():
     online = started()
     split = ct.ConformalPredictor(online.score).calibrate(torch.zeros(300, 1), noise(300, 1))
