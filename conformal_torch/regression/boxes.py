@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from conformal_torch.regression.chunks import row_chunks
+from conformal_torch.regression.chunks import joined, row_chunks, rows_of
 from conformal_torch.regression.marginals import Marginals
 from conformal_torch.regression.radial import sum_columns
 from conformal_torch.regression.region import RegressionRegion
@@ -29,10 +29,11 @@ def residual_sizes(target: Tensor, preds: Tensor, difficulty: Tensor) -> Tensor:
 
 def box_scores(target: Tensor, center: Tensor, difficulty: Tensor, marginals: Marginals, memory_budget: int) -> Tensor:
     """Scores each of `B` rows by the highest level that any of its targets reaches."""
-    scores = center.new_empty(len(center))
-    for rows in box_chunks(len(center), center.shape[1], memory_budget, center.device):
-        scores[rows] = marginals.level(residual_sizes(target[rows], center[rows], difficulty[rows])).amax(dim=1)
-    return scores
+    parts = []
+    for rows in box_chunks(center.shape[0], center.shape[1], memory_budget, center.device):
+        sizes = residual_sizes(rows_of(target, rows), rows_of(center, rows), rows_of(difficulty, rows))
+        parts.append(marginals.level(sizes).amax(dim=1))
+    return joined(parts, center)
 
 
 @dataclass(eq=False, repr=False)

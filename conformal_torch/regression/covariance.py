@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -72,7 +73,7 @@ class Covariance(Configured, LearnedState, ABC):
     def check(self, preds: Tensor, features: Tensor | None) -> None:
         """Raises `ValueError` for rows that `shapes` cannot take. Gets the whole batch, in the caller's dtype."""
 
-    def followed(self, residuals: Tensor) -> Self:
+    def followed(self, residuals: np.ndarray) -> Self:
         """Gives a copy that has also seen these float64 `[B, m]` residuals, in their order."""
         return self
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from copy import copy
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from conformal_torch.core.inputs import Array, as_device, as_tensor, row_thresho
 from conformal_torch.core.settings import true_or_false
 from conformal_torch.core.state import State
 from conformal_torch.regression.checks import checked_features, checked_preds
-from conformal_torch.regression.chunks import MEMORY_BUDGET, row_chunks
+from conformal_torch.regression.chunks import MEMORY_BUDGET, joined, row_chunks, rows_of
 from conformal_torch.regression.covariance import Covariance, GlobalCovariance
 from conformal_torch.regression.ellipsoids import Ellipsoids, squared_distances
 from conformal_torch.regression.limits import Limit
@@ -89,10 +90,11 @@ class EllipsoidScore(RegressionScore, kind="ellipsoid_score"):
     def score(self, preds: Array, target: Array, *, features: Array | None = None) -> Tensor:
         preds, features = self._checked(preds, features)
         target = self._checked_target(target, preds)
-        radial, scores = self._radial(preds), preds.new_empty(len(preds))
+        radial, parts = self._radial(preds), []
         for rows, center, factor in self._chunks(preds, features):
-            squared = squared_distances(factor, center, target[rows, None])[:, 0]
-            scores[rows] = radial.score(squared, radial.lowest(factor))
+            squared = squared_distances(factor, center, rows_of(target, rows).unsqueeze(1)).squeeze(1)
+            parts.append(radial.score(squared, radial.lowest(factor) if self.density else 0.0))
+        scores = joined(parts, preds)
         return scores.masked_fill_(target.isnan().any(dim=1), math.nan) if self.drop_missing else scores
 
     def lowest(self, preds: Array, *, features: Array | None = None) -> Tensor:
@@ -112,17 +114,17 @@ class EllipsoidScore(RegressionScore, kind="ellipsoid_score"):
         thresholds = row_thresholds(threshold, n, preds.device).contiguous()
         centers, factors = preds.new_empty(n, m), preds.new_empty(min(n, 1) if shared else n, m, m)
         for rows, center, factor in self._chunks(preds, features):
-            _rows_of(centers, rows).copy_(center)
-            (factors if shared else _rows_of(factors, rows)).copy_(factor)
+            rows_of(centers, rows).copy_(center)
+            (factors if shared else rows_of(factors, rows)).copy_(factor)
         return Ellipsoids(centers, thresholds, factors, self._radial(preds), _flat=flat, **self._region_settings())
 
     def followed(self, preds: Array, target: Array) -> Self:
         if not self.follows_errors:
             return self
         # `score` has accepted these rows, and checking them again would slow every online update.
-        preds = as_tensor(preds, "preds").double().reshape(-1, self.covariance.n_targets or 1)
-        residuals = as_tensor(target, "target").to(preds.device).reshape(preds.shape) - preds
-        known = residuals[~residuals.isnan().any(dim=1)] if self.drop_missing else residuals
+        truth, centers = (as_tensor(each, "rows").cpu().double().numpy().ravel() for each in (target, preds))
+        residuals = (truth - centers).reshape(-1, self.covariance.n_targets or 1)
+        known = residuals[~np.isnan(residuals).any(axis=1)] if self.drop_missing else residuals
         return self._with(self.covariance.followed(known))
 
     def running_state(self) -> Tensor:
@@ -143,8 +145,8 @@ class EllipsoidScore(RegressionScore, kind="ellipsoid_score"):
         return cls(**state)
 
     def _with(self, covariance: Covariance) -> Self:
-        score = copy(self)
-        score.covariance = covariance
+        score = object.__new__(type(self))  # This runs for every label, and `copy` takes several times as long.
+        vars(score).update(vars(self), covariance=covariance)
         return score
 
     def _radial(self, preds: Tensor) -> Radial:
@@ -168,8 +170,8 @@ class EllipsoidScore(RegressionScore, kind="ellipsoid_score"):
         # The caller still holds one chunk's factors while the next are made.
         own = 8 * (4 * m * m + 8 * m + (0 if features is None else 2 * features.shape[1]))
         for rows in row_chunks(len(preds), own + covariance.bytes_per_row(preds.device), self.memory_budget):
-            some = _rows_of(preds, rows)
-            shapes = covariance.shapes(some, None if features is None else _rows_of(features, rows).double())
+            some = rows_of(preds, rows)
+            shapes = covariance.shapes(some, None if features is None else rows_of(features, rows).double())
             yield rows, some if shapes.shift is None else some + shapes.shift, shapes.factor
 
 
@@ -179,8 +181,3 @@ def _refuse_too_many_targets(preds: Tensor) -> None:
             f"preds has {preds.shape[1]} targets, but an ellipsoid can have at most {MOST_TARGETS}: check that its "
             "shape is [rows, targets], or use CopulaScore"
         )
-
-
-def _rows_of(values: Tensor, rows: slice) -> Tensor:
-    # Most calls have one chunk, and for a single row the slicing would be a good part of the time.
-    return values if rows.stop - rows.start == values.shape[0] else values[rows]

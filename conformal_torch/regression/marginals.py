@@ -47,9 +47,11 @@ class Marginals(LearnedState, kind="marginals"):
 
     def level(self, sizes: Tensor) -> Tensor:
         """Gives the level of each of `[..., m]` sizes. Tied residuals get the lowest of their levels."""
-        flat = sizes.reshape(-1, len(self.knots)).T.contiguous()
-        above = torch.searchsorted(self.knots, flat).clamp_(1, len(self.levels) - 1)
-        ends = self.knots.gather(1, above - 1), self.knots.gather(1, above), self.levels[above - 1], self.levels[above]
+        knots, levels = self.knots, self.levels
+        flat = sizes.reshape(-1, knots.shape[0]).T.contiguous()
+        above = torch.searchsorted(knots, flat).clamp_(1, knots.shape[1] - 1)
+        below = above - 1
+        ends = knots.gather(1, below), knots.gather(1, above), levels.take(below), levels.take(above)
         return _interpolate(flat, *ends).T.reshape(sizes.shape)
 
     def within(self, sizes: Tensor, level: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class Radial:
             half * math.log(nu * math.pi) + math.lgamma(nu / 2) - math.lgamma(nu / 2 + half)
         )
 
-    def score(self, squared: Tensor, lowest: Tensor) -> Tensor:
+    def score(self, squared: Tensor, lowest: Tensor | float) -> Tensor:
         """Turns squared distances into scores. `lowest` is broadcast against them."""
         nu = self.degrees_of_freedom
         if not self.density:

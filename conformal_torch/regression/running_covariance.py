@@ -40,7 +40,8 @@ class RunningCovariance(Covariance, kind="running_covariance"):
     needs_features, shared, follows_errors = False, True, True
     _floor: Tensor
     _moments: Tensor  # [m + 1, m]: the covariance, and below it the mean.
-    _factor: Tensor
+    _factor: Tensor  # [1, m, m]
+    _shift: Tensor  # [1, m]
 
     def __init__(self, half_life: float | None = None) -> None:
         self.half_life = None if half_life is None else positive_number(half_life, "half_life")
@@ -53,13 +54,13 @@ class RunningCovariance(Covariance, kind="running_covariance"):
         self._set(np.vstack([covariance.numpy(), rows.residuals.cpu().numpy().mean(axis=0)]))
 
     def shapes(self, preds: Tensor, features: Tensor | None) -> Shapes:
-        return Shapes(self._factor[None], self._moments[-1:].expand(preds.shape[0], -1))
+        return Shapes(self._factor, self._shift.expand(preds.shape[0], -1))
 
-    def followed(self, residuals: Tensor) -> Self:
+    def followed(self, residuals: np.ndarray) -> Self:
         moments, weight, floor = self._moments.cpu().numpy().copy(), self._weight(), self._floor.cpu().numpy()
         covariance, mean, variances = moments[:-1], moments[-1], _diagonal(moments[:-1])
         # Row by row, so that the result does not depend on how the labels were batched.
-        for residual in residuals.cpu().numpy():
+        for residual in residuals:
             reach = _WILDEST * np.sqrt(variances)
             surprise = np.minimum(np.maximum(residual - mean, -reach), reach)
             mean += weight * surprise
@@ -104,7 +105,8 @@ class RunningCovariance(Covariance, kind="running_covariance"):
         shrinkage = min(max(moments.shape[1] * self._weight() / 2, RIDGE), 1.0)
         shrunk = moments[:-1] * (1 - shrinkage)
         _diagonal(shrunk)[:] = moments.diagonal()
-        self._moments, self._factor = torch.from_numpy(moments), torch.from_numpy(np.linalg.cholesky(shrunk))
+        factor = np.linalg.cholesky(shrunk)[None]
+        self._moments, self._factor, self._shift = map(torch.from_numpy, (moments, factor, moments[-1:]))
         return self
 
 

@@ -72,7 +72,7 @@ class LearnedSearch(Search):
 
     def score(self, target: Tensor, workers: int) -> Tensor:
         costs, scores = self.model.catalogue(self.outputs, workers).score(target.numpy())
-        return torch.minimum(self._base(*costs).score(target, workers), torch.from_numpy(scores))
+        return torch.from_numpy(np.minimum(self._base(*costs).score(target, workers).numpy(), scores))
 
     def _search_catalogue(self, thresholds: Tensor, limit: int, effort: Effort) -> tuple[Search, np.ndarray, list]:
         """Returns the base search, how many members the catalogue adds to it, and each row's `limit` best entries."""
@@ -131,7 +131,7 @@ class LearnedSearch(Search):
 
     def _base(self, gains: np.ndarray, least_scores: np.ndarray) -> PairwiseSearch:
         """Prepares the search of the base score, from the costs that a pass over the catalogue returned."""
-        return PairwiseSearch.of_costs(torch.from_numpy(gains), torch.from_numpy(least_scores), self.interactions)
+        return PairwiseSearch(self.interactions, gains, least_scores)
 
 
 def _within(limit: int, totals: np.ndarray, complete: Tensor) -> tuple[Tensor, Tensor]:
