@@ -1,6 +1,7 @@
 """Tells copies of rows from rows that merely have equal values, without keeping the rows."""
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from conformal_torch.core.keys import shuffled
 _FALSE_FINDINGS = 1e-5  # A calibration makes two tests of up to four kinds of digest, and states 1 in 10,000.
 _FEWEST_EQUAL_ROWS = 8
 _STORED_DIGESTS = 1024
-_VALUES_AT_ONCE = 1 << 20
+_VALUES_AT_ONCE = 1 << 17
 _GRID_COLUMNS = 3
 _GRID_OFFSET = 0.318309886  # No round decimal lies on an edge of the grid.
 _LARGEST = np.iinfo(np.int64).max
@@ -99,19 +100,19 @@ def digests_of(values: Array, *, salt: int = 0, precision: torch.dtype = torch.f
         values = torch.sparse_coo_tensor(places, matrix.data, matrix.shape, device="cpu", check_invariants=False)
     rows = as_tensor(values, "rows")
     width = rows.shape[1:].numel()
-    factors = shuffled(torch.arange(width, device="cpu"), salt + 1) | 1
-    sums = torch.zeros(len(rows), dtype=torch.int64, device="cpu")
+    factors, sums = _factors(width, salt), np.zeros(rows.shape[0], np.int64)
     if rows.layout != torch.strided and (rows.ndim != 2 or rows.dense_dim()):
         rows = rows.to_dense()
     if rows.layout != torch.strided:
         entries = rows.cpu().to_sparse_coo().coalesce()
-        row, column = entries.indices()
-        sums.index_add_(0, row, _bits(entries.values(), precision) * factors[column])
+        row, column = entries.indices().numpy()
+        np.add.at(sums, row, _bits(entries.values(), precision) * factors[column])
     elif not rows.is_meta:
         step = max(1, _VALUES_AT_ONCE // max(width, 1))
-        for part, out in zip(rows.reshape(len(rows), width).split(step), sums.split(step), strict=True):
-            out += (_bits(part.cpu(), precision) * factors).sum(dim=1)
-    return shuffled(sums, salt).numpy()
+        for start in range(0, len(sums), step):
+            bits = _bits(rows if len(sums) <= step else rows[start : start + step], precision)
+            sums[start : start + step] = bits.reshape(len(bits), width) @ factors
+    return shuffled(torch.from_numpy(sums), salt).numpy()
 
 
 def grid_steps(numbers: np.ndarray, steps_in_a_spread: float) -> list[float]:
@@ -136,5 +137,12 @@ def telling_numbers(preds: np.ndarray, target: np.ndarray | None) -> np.ndarray:
     )
 
 
-def _bits(values: Tensor, precision: torch.dtype) -> Tensor:
-    return (values.float().to(precision).float() + 0.0).nan_to_num(math.pi).view(torch.int32).long()  # −0.0 is 0.0.
+@lru_cache(8)  # The callback digests every batch.
+def _factors(width: int, salt: int) -> np.ndarray:
+    return shuffled(torch.arange(width, device="cpu"), salt + 1).numpy() | 1
+
+
+def _bits(values: Tensor, precision: torch.dtype) -> np.ndarray:
+    floats = values.float() if precision == torch.float32 else values.float().to(precision).float()
+    numbers = floats.cpu().numpy() + np.float32(0)  # −0.0 is 0.0.
+    return (numbers if np.isfinite(numbers).all() else np.nan_to_num(numbers, nan=math.pi)).view(np.int32)
