@@ -10,6 +10,7 @@ import torch
 
 import conformal_torch as ct
 from conformal_torch.metrics import Coverage
+from tests.named_rows import NAMED_ROWS
 
 NAMES, FEATURES = ["price", "weight", "depth"], ["age", "size"]
 
@@ -56,6 +57,49 @@ def test_frames_in_any_order_give_the_result_of_the_arrays(tmp_path):
     assert torch.equal(clipped.bounds()[0], expected.clip([0, -np.inf, -np.inf]).bounds()[0])
     result = ct.evaluate(named, preds, scrambled(target, 6), features=wider, alpha=0.5)
     assert result.coverage == pytest.approx(float(expected.contains(arrays[1]).double().mean()))
+
+
+@pytest.mark.parametrize("form", NAMED_ROWS)
+def test_named_rows_are_matched_as_a_frame_is(form):
+    make, plain = NAMED_ROWS[form], local(numbers(80, 0), numbers(60, 1))
+    named = local(list(map(make, frames(80, 0))), [make(frame.iloc[:, ::-1]) for frame in frames(60, 1)])
+    assert (named.threshold(), named.output_names, named.feature_names) == (plain.threshold(), NAMES, FEATURES)
+
+    (preds, target, features), arrays = (frame.iloc[:, ::-1] for frame in frames(20, 2)), numbers(20, 2)
+    preds, target, features = make(preds), make(target), make(features.assign(note="text"))
+    expected, regions = plain.predict(arrays[0], features=arrays[2]), named.predict(preds, features=features)
+    assert torch.equal(regions.bounds()[1], expected.bounds()[1])
+    assert torch.equal(regions.contains(target), expected.contains(arrays[1]))
+    assert named.predict([preds[:10], preds[10:]], features=features).center.tolist() == arrays[0].tolist()
+    one = named.predict(preds[3], features=features[3])
+    assert one.center.tolist() == arrays[0][3:4].tolist()
+    assert torch.equal(one.contains(target[3]), expected.contains(arrays[1])[3:4])
+    (weights,) = make(pd.DataFrame({"depth": [3.0], "price": [1.0], "weight": [2.0]}))
+    assert torch.equal(regions.project(weights)[1], expected.project([1, 2, 3])[1])
+
+
+@pytest.mark.parametrize("form", ["Series", "tuples with the index"])
+def test_named_rows_keep_their_index(form):
+    predictor, (preds, target, features) = local(frames(80, 0), frames(60, 1)), frames(50, 2)
+    found = predictor.p_value(preds, NAMED_ROWS[form](scrambled(target, 0)), features=features)
+    assert torch.equal(found, predictor.p_value(preds, target, features=features))
+
+
+def test_rows_whose_names_are_lost_or_incomplete_are_refused():
+    frame = pd.DataFrame({"air temp": [1.0, 2.0], "wind speed": [3.0, 4.0]})
+    for rows, cause in (
+        (list(frame.itertuples(index=False)), "pass the data frame itself"),
+        ([[1.0, 3.0], frame.iloc[1]], "others have none"),
+        ([frame.iloc[0], frame.iloc[1].rename({"air temp": "rain"})], "different keys"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            ct.EllipsoidScore().fit(preds=rows, target=frame)
+
+
+def test_series_that_are_batches_of_one_column_stay_batches():
+    preds, target, _ = (frame.iloc[:, 0] for frame in frames(60, 0))
+    score = ct.EllipsoidScore().fit(preds=preds, target=target)
+    assert torch.equal(score.score(preds, [target[:30], target[30:]]), score.score(preds, target))
 
 
 def test_groups_follow_their_index():

@@ -1,6 +1,6 @@
 """Takes arrays out of what other libraries hand over: data frames, model outputs and lists of batches."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from conformal_torch.core.inputs import Array, as_tensor
+from conformal_torch.core.named_rows import has_text_labels, holds_cells, indexed_rows, is_series, named_row
 
 PREDS_KEYS = ("preds", "logits", "predictions")
 TARGET_KEYS = ("target", "labels", "label_ids")
@@ -39,6 +40,11 @@ class Expected(NamedTuple):
 def unpack(values: Any, name: str, expected: Expected) -> Unpacked:
     """Gives the array in the argument `name`. What is no known container passes as it is."""
     values = _inner(values, name)
+    if is_row(values):
+        return _by_row([values], name)
+    if lists_rows(values):
+        found = _by_row(list(values), name)
+        return found._replace(row_index=values.index) if is_series(values) else found
     if isinstance(values, list | tuple) and len(values):
         return _unpack_list(values, name, expected)
     if isinstance(values, Mapping):
@@ -52,8 +58,51 @@ def unpack(values: Any, name: str, expected: Expected) -> Unpacked:
     columns = getattr(values, "column_names", getattr(values, "columns", None))
     if columns is None:
         return Unpacked(values, None, row_index)
-    unnamed = all(isinstance(column, Integral) and column == place for place, column in enumerate(columns))
-    return Unpacked(np.asarray(values), None if unnamed else list(map(str, columns)), row_index)
+    return Unpacked(np.asarray(values), None if _only_count(columns) else list(map(str, columns)), row_index)
+
+
+def is_row(values: Any) -> bool:
+    """Says whether `values` is one row with names, such as a dict or a named tuple of numbers."""
+    return (row := named_row(values)) is not None and holds_cells(row)
+
+
+def lists_rows(values: Any) -> bool:
+    """Says whether `values` is a sequence of rows with names."""
+    holds_objects = getattr(values, "ndim", 0) == 1 and str(getattr(values, "dtype", "")) == "object"
+    if not (holds_objects or isinstance(values, Sequence)) or not len(values):
+        return False
+    if not all(map(is_series, values)):
+        # The other kinds of row would be taken by position after a first row without names.
+        kinds = {type(item): item for item in values}
+        return any(map(is_row, kinds.values())) or (len(kinds) > 1 and any(map(has_text_labels, kinds.values())))
+    if all(_only_count(item.index) for item in values):
+        return False
+    # Rows have labels in common, and the batches of one column do not.
+    first, *others = values
+    if has_text_labels(first):
+        return not others or bool(first.index.isin(others[0].index).any())
+    return bool(others) and all(len(other) == len(first) and other.index.isin(first.index).all() for other in others)
+
+
+def _only_count(labels: Any) -> bool:
+    return all(isinstance(label, Integral) and label == place for place, label in enumerate(labels))
+
+
+def _by_row(items: list[Any], name: str) -> Unpacked:
+    found, row_index = indexed_rows(items)
+    rows = [row for row in found if row is not None]
+    if len(rows) < len(items):
+        raise ValueError(f"some rows of {name} have names and others have none: give all of them in one form")
+    if any(row.keys() != rows[0].keys() for row in rows):
+        raise ValueError(f"the rows of {name} have different keys: give every row a value for each")
+    # Objects, because columns that are not needed may hold texts.
+    cells = np.empty((len(rows), len(rows[0])), dtype=object)
+    for at, key in enumerate(rows[0]):
+        cells[:, at] = np.fromiter(
+            (row[key].tolist() if hasattr(row[key], "tolist") else row[key] for row in rows), object
+        )
+    are_numbers = all(isinstance(cell, int | float) for cell in cells.flat)
+    return Unpacked(cells.astype(np.float64) if are_numbers else cells, list(map(str, rows[0])), row_index)
 
 
 def _inner(values: Any, name: str) -> Any:
@@ -67,15 +116,13 @@ def _inner(values: Any, name: str) -> Any:
 def _unpack_list(items: Any, name: str, expected: Expected) -> Unpacked:
     first = items[0]
     if isinstance(first, list) and first and isinstance(first[0], Mapping) and set(first[0]) == {"label", "score"}:
-        items = [{each["label"]: each["score"] for each in row} for row in items]  # A transformers pipeline.
-        first = items[0]
-    if isinstance(first, Mapping) and all(np.isscalar(value) or value is None for value in first.values()):
-        if any(not isinstance(row, Mapping) or row.keys() != first.keys() for row in items):
-            raise ValueError(f"the rows of {name} have different keys: give every row a value for each")
-        return _by_column({key: [row[key] for row in items] for key in first}, name)
+        # A transformers pipeline.
+        return _by_row([{each["label"]: each["score"] for each in row} for row in items], name)
     if isinstance(items, tuple) and name == "preds" and (logits := _logits_among(items)) is not None:
         return unpack(logits, name, expected)
-    if isinstance(first, list | tuple):
+    if lists_rows(first):
+        pass  # Batches of named rows.
+    elif isinstance(first, list | tuple):
         nested = len(first) > 0 and (isinstance(first[0], list) or getattr(first[0], "ndim", 0) > 0)
         if not nested or (not expected.are_labels and len({len(item) for item in items}) == 1):
             return Unpacked(items)

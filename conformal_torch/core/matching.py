@@ -11,8 +11,9 @@ import numpy as np
 from torch import Tensor
 
 from conformal_torch.core.console import some
-from conformal_torch.core.containers import Expected, Unpacked, unpack
+from conformal_torch.core.containers import Expected, Unpacked, is_row, lists_rows, unpack
 from conformal_torch.core.inputs import Array, as_tensor
+from conformal_torch.core.named_rows import has_text_labels
 from conformal_torch.core.names import Names, numbered_order, places_by_difference, places_of, says_probabilities, stems
 from conformal_torch.core.row_order import BY_POSITION, RowOrder
 
@@ -68,8 +69,8 @@ class Matcher:
             values = arguments.get(name)
             if values is None or (name == "features" and self.score.needs_features is False and not self.fitting):
                 continue
-            if self.several_models and isinstance(values, list | tuple) and name in ("preds", "features"):
-                arguments[name] = [self._plain(each, name, None) if _is_frame(each) else each for each in values]
+            if self.several_models and name in ("preds", "features") and self._lists_models(values, name):
+                arguments[name] = [self._plain(each, name, None) if _is_table(each) else each for each in values]
             elif not is_plain(values) and not (self.several_models and isinstance(values, Tensor | np.ndarray)):
                 preds: Any = None if name in ("preds", "train_target") else arguments.get("preds")
                 known_rows = len(preds) if getattr(preds, "shape", ()) else rows
@@ -80,13 +81,30 @@ class Matcher:
 
     def weights(self, weights: Array) -> Array:
         """Gives one weight for each flat target, from weights that are named or shaped like the outputs."""
-        named = dict(weights) if hasattr(weights, "keys") and not _is_frame(weights) else {}
-        if named and all(isinstance(key, str) for key in named):
-            return self._by_name(Unpacked(np.array([list(named.values())]), list(named)), "weights")[0]
-        found = unpack(weights, "target", Expected()) if _is_frame(weights) else Unpacked(weights)
+        if is_row(weights) or has_text_labels(weights):
+            return self._by_name(unpack([weights], "weights", Expected()), "weights")[0]
+        found = unpack(weights, "target", Expected()) if _is_table(weights) else Unpacked(weights)
         return self._flat(self._by_name(found, "weights"), "weights")
 
+    def _lists_models(self, values: Any, name: str) -> bool:
+        """Says whether `values` has one entry for each model, and not one for each row."""
+        if not isinstance(values, list | tuple) or is_row(values):
+            return False
+        return not any(is_row(first) or self._is_series_row(first, name) for first in values[:1])
+
+    def _is_series_row(self, values: Any, name: str) -> bool:
+        """Says whether `values` is a pandas Series whose index has the known names, so that it is no column."""
+        if not has_text_labels(values):
+            return False
+        for known in filter(None, [self.names.features] if name == "features" else self.names[:2]):
+            fits = len(values) == len(known) or (name == "features" and len(known) > 1)
+            if fits and any(place is not None for place in places_of(known, values.index.tolist())):
+                return True
+        return False
+
     def _plain(self, values: Any, name: str, rows: int | None) -> Array:
+        if self._is_series_row(values, name):
+            values = [values.rename(None)]
         names, quantiles = self.names, name == "preds" and self.score.inputs == "quantiles"
         width = len(names.outputs) if names.outputs else getattr(self.score, "n_labels", None)
         row_shape = names.shape and (*names.shape, *[2] * quantiles)
@@ -109,11 +127,11 @@ class Matcher:
         for candidate in filter(None, (known, self.names.targets if is_truth else None)):
             places = places_of(candidate, columns)
             if None not in places and (field == "features" or len(columns) == len(candidate)):
-                return found.values[:, places]
+                return found.values[..., places]
         if is_truth and known and (paired := places_by_difference(known, columns)) is not None:
-            return found.values[:, paired]
+            return found.values[..., paired]
         if (order := numbered_order(columns)) is not None:
-            return found.values[:, order]
+            return found.values[..., order]
         if known is None and self.learns:
             learned: dict[str, Any] = {field: columns if field == "features" else stems(columns)}
             self.names = self.names._replace(**learned)
@@ -169,11 +187,13 @@ def is_plain(values: Any) -> bool:
     """Says whether `values` is an array that has nothing to match or to flatten."""
     if isinstance(values, Tensor):
         return values.ndim < 3
-    return (type(values) is np.ndarray and values.ndim < 3 and not values.dtype.names) or hasattr(values, "toarray")
+    return (type(values) is np.ndarray and values.ndim < 3 and values.dtype.kind not in "OV") or hasattr(
+        values, "toarray"
+    )
 
 
-def _is_frame(values: Any) -> bool:
-    return hasattr(values, "columns")
+def _is_table(values: Any) -> bool:
+    return hasattr(values, "columns") or lists_rows(values)
 
 
 def _pair_in_order(known: list[str], columns: list[str]) -> bool:

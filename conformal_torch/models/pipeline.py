@@ -1,5 +1,6 @@
 """A calibrated model as one callable, which answers as `conformal-torch predict` does."""
 
+import math
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +14,7 @@ from conformal_torch.core.columns import AnswerOptions, Record
 from conformal_torch.core.errors import StaleCalibrationError, warn
 from conformal_torch.core.inputs import as_tensor
 from conformal_torch.core.level import exact_alpha
+from conformal_torch.core.named_rows import indexed_rows, is_series, named_row
 from conformal_torch.core.request import Request
 from conformal_torch.core.rows import Rows, strings
 from conformal_torch.core.settings import whole_number
@@ -83,8 +85,9 @@ class Pipeline:
     def __call__(self, inputs: Any, *, group: str | int | None = None) -> Any:
         """Answers one row with a dict, and several with a list of dicts.
 
-        A row is a text, or a dict with the columns that a line of JSON Lines would have. A data frame holds several.
-        A regressor also takes an array of its features, in the order of training. `group` is the group of all rows.
+        A row is a text, or a dict or another named row with the columns that a line of JSON Lines would have. A data
+        frame holds several. A regressor also takes an array of its features, in the order of training. `group` is the
+        group of all rows.
         """
         rows, is_single = self._listed(inputs)
         if group is not None and not self.predictor.has_groups:
@@ -117,17 +120,23 @@ class Pipeline:
 
     def _listed(self, inputs: Any) -> tuple[list[Any], bool]:
         """Gives texts or mappings, and whether they came as a single one."""
-        if isinstance(inputs, str | Mapping):
+        if isinstance(inputs, str):
             return [inputs], True
         if hasattr(inputs, "iloc") and inputs.ndim == 2:
             return _frame_rows(inputs), False
-        if hasattr(inputs, "iloc") and isinstance(self._model, TableModel):  # One row of a data frame.
-            return [inputs.to_dict()], True
+        if named_row(inputs) is not None or (is_series(inputs) and self._is_one_row(inputs)):
+            return _records([inputs], with_ids=False), True
+        for method in ("to_pylist", "to_dicts"):  # The tables of Arrow and Polars.
+            inputs = getattr(inputs, method)() if hasattr(inputs, method) else inputs
         if not isinstance(inputs, Iterable) or isinstance(inputs, bytes | set | frozenset):
             raise ValueError(f"a pipeline takes a text, a dict or a list of them, not {type(inputs).__name__}")
         rows = list(inputs)
-        if all(isinstance(row, str) for row in rows) or all(isinstance(row, Mapping) for row in rows):
+        if all(isinstance(row, str) for row in rows):
             return rows, False
+        if records := _records(rows, with_ids=True):
+            return records, False
+        if hasattr(inputs, "columns"):
+            raise ValueError(f"cannot read the columns of a {type(inputs).__name__} by name: pass a list of dicts")
         if not isinstance(self._model, TableModel):
             kind = Mapping if isinstance(rows[0], Mapping) else str
             number, odd = next((number, row) for number, row in enumerate(rows, 1) if not isinstance(row, kind))
@@ -136,6 +145,12 @@ class Pipeline:
         if values.ndim > 2 or values.shape[-1] != len(names):
             raise ValueError(f"the input has shape {tuple(values.shape)}, but the model takes {len(names)} features")
         return [dict(zip(names, row, strict=True)) for row in values.reshape(-1, len(names)).tolist()], values.ndim == 1
+
+    def _is_one_row(self, series: Any) -> bool:
+        """Tells one row of a data frame from a column of texts, whose index does not name the text."""
+        known = self._known.text_columns or "text"
+        names = {name.strip().lower() for name in (known.split(",") if isinstance(known, str) else known)}
+        return isinstance(self._model, TableModel) or any(str(label).lower() in names for label in series.index)
 
     def _of_texts(self, texts: list[str], group: str | int | None) -> Iterator[Rows]:
         """Makes no table, whose cost would show beside a small model's."""
@@ -171,12 +186,31 @@ class Pipeline:
 def _frame_rows(frame: Any) -> list[dict[Any, Any]]:
     if not frame.columns.is_unique:
         raise ValueError("the data frame has several columns of the same name")
-    rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
-    if "id" in map(str.lower, map(str, frame.columns)) or not frame.index.is_unique:
+    return _with_ids(frame.astype(object).where(frame.notna(), None).to_dict("records"), frame.index)
+
+
+def _records(items: list[Any], *, with_ids: bool) -> list[dict[Any, Any]]:
+    """Gives rows that have names as dicts, and an empty list if no row has any."""
+    found, index = indexed_rows(items)
+    named = [row for row in found if row is not None]
+    if not named or any(isinstance(item, str) for item in items):
+        return []
+    if len(named) < len(items):
+        raise ValueError(f"row {found.index(None) + 1} has no names, but others do: give all rows in one form")
+    rows = [{key: None if _is_gap(cell) else cell for key, cell in row.items()} for row in named]
+    return _with_ids(rows, index) if with_ids and index is not None else rows
+
+
+def _is_gap(cell: Any) -> bool:
+    return (isinstance(cell, float) and math.isnan(cell)) or type(cell).__name__ in ("NAType", "NaTType")
+
+
+def _with_ids(rows: list[dict[Any, Any]], index: Any) -> list[dict[Any, Any]]:
+    if not rows or "id" in map(str.lower, map(str, rows[0])) or not index.is_unique:
         return rows
-    if frame.index.name is None and frame.index.tolist() == list(range(len(frame))):
+    if index.name is None and index.tolist() == list(range(len(rows))):
         return rows  # An index that only counts the rows says nothing.
-    return [{"id": str(name), **row} for name, row in zip(frame.index, rows, strict=True)]
+    return [{"id": str(name), **row} for name, row in zip(index, rows, strict=True)]
 
 
 def _raw_table(records: list[Mapping[Any, Any]]) -> raw.RawTable:

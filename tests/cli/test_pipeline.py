@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 
@@ -20,6 +21,7 @@ from conformal_torch.cli import main
 from conformal_torch.models.regressor import Perceptron
 from conformal_torch.weights import record_weights
 from tests.cli.support import save_model, write_csv, write_jsonl
+from tests.named_rows import NAMED_ROWS
 
 TEXTS = ["w1 w2 w3", " w4\r\nw5 ", "w9"]
 
@@ -141,6 +143,25 @@ def test_an_exported_regressor_is_run_on_columns_by_name(run, regressor, score):
     assert answer(pd.read_csv("rows.csv")) == answer(x) == answer(x.tolist()) == expected
     first = {"c": x[0, 2], "b": None, "a": np.float64(x[0, 0])}
     assert answer(first) == answer(x[0].numpy()) == answer(pd.read_csv("rows.csv").iloc[0]) == expected[0]
+
+
+def test_named_rows_are_read_by_name(run, regressor):
+    run("calibrate --model model --data rows.csv --score ellipsoid")
+    answer, frame = ct.pipeline("model"), pd.read_csv("rows.csv")[["c", "b", "a"]].head(3)
+    expected = answer(regressor[1][:3])
+    for name, make in NAMED_ROWS.items():
+        assert answer(rows := make(frame)) == expected, name
+        assert answer(rows[0]) == rounded(expected[0]), name
+    assert answer(pa.table(frame)) == answer(frame.to_records(index=False)) == expected
+    frame.index = ["x", "y", "z"]
+    assert answer(frame.itertuples()) == answer(row for _, row in frame.iterrows()) == answer(frame)
+    with pytest.raises(ValueError, match="row 2 has no names"):
+        answer([frame.iloc[0], [1.0, 2.0, 3.0]])
+
+
+def test_one_named_row_is_not_taken_for_several_texts(texts):
+    answer, frame = ct.pipeline("model"), pd.DataFrame({"id": ["w7"], "text": ["w1 w2"]})
+    assert answer(frame.iloc[0]) == answer(next(frame.itertuples())) == answer(frame)[0]
 
 
 def test_an_earlier_export_without_names_reads_its_splits_and_raw_rows(run, regressor):
