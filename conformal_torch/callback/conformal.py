@@ -1,6 +1,7 @@
 """The callback itself: its arguments, and which of Lightning's hooks does what."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from conformal_torch.callback.roles import Roles, resolve_roles
 from conformal_torch.callback.settings import Settings, checked_alphas, checked_rule
 from conformal_torch.callback.shared_rows import BatchDigests, share_rows
 from conformal_torch.callback.spawned_state import SpawnedState
-from conformal_torch.callback.step_outputs import Extract, step_dict
+from conformal_torch.callback.step_outputs import Extract, RowShapes, step_dict
 from conformal_torch.core.errors import warn
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.score import Score
@@ -116,6 +117,7 @@ class ConformalCallback(Callback):
         self._validation: ValidationPass | None = None
         self._test: HeldOutPass | None = None
         self._predicting: Predictor | None = None
+        self._shapes: dict[int, RowShapes] = defaultdict(RowShapes)  # For the sanity check and for predicting.
 
     @property
     def predictor(self) -> Predictor:
@@ -179,6 +181,7 @@ class ConformalCallback(Callback):
             taken = {each._name for each in siblings}
             names = ["conformal", *(f"conformal_{number + 2}" for number in range(len(taken)))]
             self._name = next(name for name in names if name not in taken)
+        self._shapes.clear()
         if stage == "fit":
             self._fitter.forget_training_labels()
             self._training_rows, self._rows_cleared = BatchDigests(), False
@@ -242,7 +245,7 @@ class ConformalCallback(Callback):
         if self._validation is not None:
             self._validation.add(outputs, batch, dataloader_idx)
         elif trainer.world_size == 1 and dataloader_idx in self._roles(trainer).loaders:
-            check_early(trainer, self._settings, outputs, batch, dataloader_idx)
+            check_early(trainer, self._settings, outputs, batch, dataloader_idx, self._shapes[dataloader_idx])
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _start_passes(trainer)
@@ -302,6 +305,7 @@ class ConformalCallback(Callback):
         if self._predicting is None:
             self._predicting = self._choose(pl_module, Ranks(trainer))
         found = step_dict(outputs, batch, self._settings.extract if isinstance(outputs, MutableMapping) else None)
+        found = self._shapes[dataloader_idx].restored(found)
         self._watched.vouch_for(found.get("preds") if isinstance(found, Mapping) else found)
         if isinstance(outputs, MutableMapping) and "preds" in found:
             for suffix, region in self._settings.regions(self._predicting, found):

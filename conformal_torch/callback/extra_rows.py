@@ -15,7 +15,7 @@ from conformal_torch.callback.isolation import generators_restored, random_state
 from conformal_torch.callback.lightning_internals import prepared_batch, shards_loaders, training_loader
 from conformal_torch.callback.loader_copies import UnreadableError, own_batches
 from conformal_torch.callback.ranks import Ranks, shards_weights
-from conformal_torch.callback.step_outputs import Extract, read_step, step_dict, tensors_in
+from conformal_torch.callback.step_outputs import Extract, RowShapes, read_step, step_dict, tensors_in
 from conformal_torch.core.rows import Rows
 
 T = TypeVar("T")
@@ -119,7 +119,7 @@ class ExtraRows:
             raise UnreadableError(f"{type(trainer.strategy).__name__} runs the model only in its own loops")
         takes_batch_idx = is_param_in_hook_signature(module.validation_step, "batch_idx", min_args=2)
         loader_idx = [] if self.dataloader_idx is None else [self.dataloader_idx]
-        numbered = 0
+        numbered, shapes = 0, RowShapes()
 
         def positions(count: int) -> Tensor:
             return torch.arange(numbered, numbered + count, device="cpu") * self.ranks.count + self.ranks.rank
@@ -128,7 +128,7 @@ class ExtraRows:
             batch = prepared_batch(trainer, batch, self.dataloader_idx or 0)
             with trainer.precision_plugin.val_step_context():
                 outputs = module.validation_step(batch, *([batch_idx] if takes_batch_idx else []), *loader_idx)
-            rows = read_step(step_dict(outputs, batch, self.extract), "validation_step", positions)
+            rows = read_step(shapes.restored(step_dict(outputs, batch, self.extract)), "validation_step", positions)
             rows = replace(rows, target=self._unsmoothed(rows.target))
             numbered += len(rows)
             yield rows.take(torch.arange(len(rows), device="cpu")[counted])

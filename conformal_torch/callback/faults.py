@@ -10,7 +10,7 @@ from conformal_torch.callback.reader import dropped_rows, reweights_rows
 from conformal_torch.callback.roles import Roles
 from conformal_torch.callback.settings import Settings
 from conformal_torch.callback.shared_rows import shared_with_other_roles
-from conformal_torch.callback.step_outputs import read_step, step_dict
+from conformal_torch.callback.step_outputs import RowShapes, read_step, step_dict
 from conformal_torch.core.inputs import refuse_rounded
 from conformal_torch.core.rows import Rows
 from conformal_torch.core.score import Score
@@ -59,10 +59,10 @@ def rounding_fault(trainer: Trainer, score: Score, rows: Rows) -> str | None:
     return None
 
 
-def check_early(trainer: Trainer, settings: Settings, outputs: Any, batch: Any, loader: int) -> None:
+def check_early(trainer: Trainer, settings: Settings, outputs: Any, batch: Any, loader: int, shapes: RowShapes) -> None:
     """Raises in the sanity check for what would otherwise fail after the first epoch."""
     try:
-        rows = read_step(step_dict(outputs, batch, settings.extract), "validation_step", torch.arange)
+        rows = read_step(shapes.restored(step_dict(outputs, batch, settings.extract)), "validation_step", torch.arange)
         _check_trial_batch(settings.rule.score, rows)
         if not is_debugging(trainer) and (fault := rounding_fault(trainer, settings.rule.score, rows)):
             raise ValueError(fault)

@@ -17,7 +17,7 @@ from torch.utils.data import (
 
 from conformal_torch.callback.lightning_internals import cycles, wrapped_sampler
 from conformal_torch.callback.ranks import Ranks
-from conformal_torch.callback.step_outputs import read_step
+from conformal_torch.callback.step_outputs import RowShapes, read_step
 from conformal_torch.core.keys import text_key
 from conformal_torch.core.rows import Rows
 
@@ -34,13 +34,13 @@ class LoaderReader:
         self.batches = 0
         self._loader, self._ranks, self._step = loader, ranks, step
         self._sampler = _strided_sampler(loader, ranks)
-        self._numbered = 0
+        self._numbered, self._shapes = 0, RowShapes()
         self._length = math.inf if self._sampler is None else len(self._sampler.dataset)
 
     def read(self, outputs: Any) -> Rows:
         """The batch's rows, without padding."""
         self.batches += 1
-        rows = read_step(outputs, self._step, self._positions)
+        rows = read_step(self._shapes.restored(outputs), self._step, self._positions)
         if rows.digests is None and len(rows) and rows.keys[-1].item() >= self._length:
             return rows.take(rows.keys < self._length).to(rows.preds.device)
         return rows

@@ -16,6 +16,8 @@ from conformal_torch.core.rows import Rows, strings
 Extract = Callable[[Any, Any], Any]
 """Makes a step's dict, or `(preds, target)`, from the step's output and its batch."""
 
+_STEP_KEYS = ("preds", "target", "features", "groups", "index")
+
 
 def step_dict(outputs: Any, batch: Any, extract: Extract | None) -> Any:
     """Gives a step's result with the keys `preds` and `target`, as far as it or its batch has them under any name."""
@@ -54,6 +56,28 @@ def tensors_in(batch: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[A
     elif isinstance(batch, Mapping | list | tuple):
         for key, item in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
             yield from tensors_in(item, (*path, key))
+
+
+class RowShapes:
+    """The shape of a row in one loader's batches, which shows where `squeeze()` took away the axis of a single row."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[int, ...]] = {}
+
+    def restored(self, outputs: Any) -> Any:
+        """Gives a `step_dict` in which each tensor has its axis of rows."""
+        if not isinstance(outputs, Mapping):
+            return outputs
+        found = {name: outputs[name] for name in _STEP_KEYS if hasattr(outputs.get(name), "shape")}
+        shapes = {name: tuple(values.shape) for name, values in found.items()}
+        # A rank's first batch may be its last. Then a target that has kept the axis shows the shape.
+        if "preds" in shapes and shapes["preds"] != (1,) and shapes.get("target") == (1, *shapes["preds"]):
+            self._known.setdefault("preds", shapes["preds"])
+        lost = {name: found[name][None] for name, shape in shapes.items() if self._known.get(name) == shape}
+        if all(shape[:1] == (1,) for name, shape in shapes.items() if name not in lost):
+            outputs = {**outputs, **lost}
+        self._known = {name: tuple(outputs[name].shape[1:]) for name in found if outputs[name].shape} | self._known
+        return outputs
 
 
 def read_step(outputs: Any, step: str, positions: Callable[[int], Tensor]) -> Rows:

@@ -55,6 +55,8 @@ class RowFields:
             if any(given) and not all(given):
                 raise ValueError(f"some batches have {'index' if name == 'digests' else name}, but others do not")
             if all(given):
+                if name not in joiners:
+                    _refuse_other_shapes(name, columns)
                 are_tensors = isinstance(columns[0], Tensor)
                 joined[name] = joiners.get(name, torch.cat)(columns) if are_tensors else np.concatenate(columns)
         return cls(**joined)
@@ -81,6 +83,15 @@ class Rows(RowFields):
         """Moves the model's tensors to `device`."""
         tensors = {name: getattr(self, name) for name in ("preds", "target", "features")}
         return replace(self, **{name: tensor.to(device) for name, tensor in tensors.items() if tensor is not None})
+
+
+def _refuse_other_shapes(name: str, columns: list[Any]) -> None:
+    first = tuple(columns[0].shape)
+    if (other := next((tuple(each.shape) for each in columns if each.shape[1:] != first[1:]), None)) is not None:
+        raise ValueError(
+            f"{name} has shape {first} in one batch and {other} in another, but batches may differ only in their "
+            "number of rows: cut or pad every row to one shape"
+        )
 
 
 def strings(values: Iterable[str]) -> np.ndarray:
