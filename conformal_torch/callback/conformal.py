@@ -20,9 +20,10 @@ from conformal_torch.callback.passes import HeldOutPass, ValidationPass
 from conformal_torch.callback.ranks import Ranks, shards_weights
 from conformal_torch.callback.roles import Roles, resolve_roles
 from conformal_torch.callback.settings import Settings, checked_alphas, checked_rule
-from conformal_torch.callback.shared_rows import BatchDigests, share_rows
+from conformal_torch.callback.shared_rows import share_rows
 from conformal_torch.callback.spawned_state import SpawnedState
 from conformal_torch.callback.step_outputs import Extract, RowShapes, step_dict
+from conformal_torch.callback.training_rows import TrainingRows
 from conformal_torch.core.errors import warn
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.score import Score
@@ -109,7 +110,7 @@ class ConformalCallback(Callback):
         self._fitter = Fitter(rule.score, fit_loader)
         file, first = None if path is None else Path(path).expanduser(), next(iter(self._settings.alphas), None)
         self._store = CalibrationStore(rule, file, first, store_rows=store_rows, force=force)
-        self._watched, self._training_rows = WatchedModule(), BatchDigests()
+        self._watched, self._training_rows = WatchedModule(), TrainingRows(are_classes=rule.score.one_label_a_row)
         self._first_epoch, self._rows_cleared = 0, False
         self._kept: KeptWeights | None = None
         self._spawned = SpawnedState()
@@ -165,11 +166,14 @@ class ConformalCallback(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         self._collect()
-        return self._store.state()
+        state, rows = self._store.state(), self._training_rows.state()
+        left_out = not state and self._store.current is not None
+        return state | {"training_rows": rows} if rows and not left_out else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._collect()
-        self._store.load_state(state_dict)
+        self._store.load_state({key: value for key, value in state_dict.items() if key != "training_rows"})
+        self._training_rows.load_state(state_dict.get("training_rows", []))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._collect()
@@ -184,7 +188,8 @@ class ConformalCallback(Callback):
         self._shapes.clear()
         if stage == "fit":
             self._fitter.forget_training_labels()
-            self._training_rows, self._rows_cleared = BatchDigests(), False
+            self._training_rows.forget()
+            self._rows_cleared = False
         if stage in ("fit", "validate"):
             self._store.check_destinations(checkpoints=stage == "fit" and bool(trainer.checkpoint_callbacks))
         self._watched.watch(pl_module, checks_weights=not self.allow_stale and not shards_weights(trainer))
@@ -195,9 +200,11 @@ class ConformalCallback(Callback):
             loop.__class__ = old_class
         self._changed_loops = []
         if starts_processes(trainer) and trainer.local_rank == 0:
-            self._spawned.write({"name": self._name, "calibrations": self._store.whole_state()})
+            calibrations, rows = self._store.whole_state(), self._training_rows.state()
+            self._spawned.write({"name": self._name, "calibrations": calibrations, "training_rows": rows})
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        _stop_probes(trainer)
         self._validation = self._test = self._predicting = self._kept = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -214,9 +221,13 @@ class ConformalCallback(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if trainer.current_epoch == self._first_epoch:
-            self._training_rows.add(batch)
+            self._training_rows.batches.add(batch)
         if self._kept is not None:
             self._kept.follow(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.current_epoch == self._first_epoch:
+            self._training_rows.sample(Ranks(trainer))
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         kept, self._kept = self._kept, None
@@ -233,6 +244,12 @@ class ConformalCallback(Callback):
                 trainer, self._settings, roles, self._fitter, self._store.current, training
             )
 
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._validation is not None:
+            self._validation.start_probe(dataloader_idx)
+
     def on_validation_batch_end(
         self,
         trainer: Trainer,
@@ -242,6 +259,7 @@ class ConformalCallback(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
+        _stop_probes(trainer)
         if self._validation is not None:
             self._validation.add(outputs, batch, dataloader_idx)
         elif trainer.world_size == 1 and dataloader_idx in self._roles(trainer).loaders:
@@ -341,10 +359,18 @@ class ConformalCallback(Callback):
         if (handed := self._spawned.news()) is not None:
             self._name = handed["name"]
             self._store.load_whole_state(handed["calibrations"])
+            self._training_rows.load_state(handed["training_rows"])
 
 
 def _all_in(trainer: Trainer) -> list[ConformalCallback]:
     return [each for each in getattr(trainer, "callbacks", ()) if isinstance(each, ConformalCallback)]
+
+
+def _stop_probes(trainer: Trainer) -> None:
+    """Stops every callback's probe, the latest first, before any callback runs the module on other rows."""
+    for callback in reversed(_all_in(trainer)):
+        if callback._validation is not None:
+            callback._validation.stop_probe()
 
 
 def _start_passes(trainer: Trainer) -> None:

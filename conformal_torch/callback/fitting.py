@@ -15,6 +15,7 @@ from conformal_torch.callback.packing import pack, settings_differ, settings_dig
 from conformal_torch.callback.ranks import Ranks
 from conformal_torch.callback.roles import TRAINING_LOADER, LoaderName
 from conformal_torch.core.errors import warn
+from conformal_torch.core.fitted_rows import FittedRows
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.rows import Rows
 from conformal_torch.core.score import Score
@@ -37,6 +38,12 @@ class Fit:
         if predictor is None or settings_differ(predictor, rule):
             return None
         return Fit(predictor.score, predictor.usage.score_fitted_on or "given")
+
+    @property
+    def other_rows(self) -> FittedRows:
+        """What the score learned from beside the calibration loader, whose own halves never share a row."""
+        known = self.score._fitted_rows or {}
+        return {kind: seen for kind, seen in known.items() if self.source != "half" or kind == "train_targets"}
 
     def predictor(self, rule: Predictor) -> Predictor:
         """A new predictor of the same kind as `rule`, so that calibrating it changes no earlier one."""

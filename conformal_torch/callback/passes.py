@@ -15,18 +15,20 @@ from conformal_torch.callback.evaluation import evaluate_levels, halves, with_ta
 from conformal_torch.callback.extra_rows import ExtraRows, TargetPlace
 from conformal_torch.callback.faults import first_rows_only, loader_fault, rounding_fault
 from conformal_torch.callback.fitting import Fit, Fitter
+from conformal_torch.callback.forward_probe import ForwardProbe
 from conformal_torch.callback.lightning_internals import running_loaders
-from conformal_torch.callback.ranks import Ranks
+from conformal_torch.callback.ranks import Ranks, shards_weights
 from conformal_torch.callback.reader import LoaderReader
 from conformal_torch.callback.roles import Roles
 from conformal_torch.callback.scored_rows import ScoreCollector, Scored
 from conformal_torch.callback.settings import Settings
-from conformal_torch.callback.shared_rows import BatchDigests, trained_on
 from conformal_torch.callback.step_outputs import step_dict
+from conformal_torch.callback.training_rows import BatchDigests, TrainingRows
 from conformal_torch.core.errors import warn
 from conformal_torch.core.fitted_rows import ReusedRowsError, refuse_fitted_rows
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.rows import Rows
+from conformal_torch.core.usage import Usage
 from conformal_torch.evaluation.result import Evaluation
 from conformal_torch.splitting import drawn
 from conformal_torch.weights import fingerprint
@@ -55,6 +57,8 @@ class _Pass:
         if loader in self._readers:
             outputs = self._in_batch(loader, lambda: step_dict(outputs, batch, self._settings.extract))
             rows = self._in_batch(loader, lambda: self._readers[loader].read(outputs))
+        if rows is not None:
+            self.ranks.attempt(lambda: self._note(rows, batch, loader))
         self.start_once(batch, outputs)
         if rows is not None and self._readers[loader].batches == 1:
             self._rounding = self._rounding or rounding_fault(self._trainer, self._settings.rule.score, rows)
@@ -72,6 +76,9 @@ class _Pass:
 
     def _start(self, batch: Any, outputs: Any) -> None:
         raise NotImplementedError
+
+    def _note(self, rows: Rows, batch: Any, loader: int) -> None:
+        """Looks at a batch beside its rows."""
 
     def _end_reading(self) -> None:
         for reader in self._readers.values():
@@ -115,7 +122,7 @@ class ValidationPass(_Pass):
         roles: Roles,
         fitter: Fitter,
         current: Predictor | None,
-        training: BatchDigests | None,
+        training: TrainingRows | None,
     ) -> None:
         super().__init__(trainer, settings, "validation_step", roles.loaders)
         self._roles, self._fitter, self._earlier = roles, fitter, Fit.of(current, settings.rule)
@@ -131,11 +138,22 @@ class ValidationPass(_Pass):
         self._fit: Fit | None = None
         self._weights: list[str] | None = None
         self._place: TargetPlace | None = None
+        self._probe: ForwardProbe | None = None
+        self._forward_matches: dict[str, bool] | None = None
 
-    def add(self, outputs: Any, batch: Any, loader: int) -> Tensor | None:
-        if self._training is not None and loader == self._roles.calibration:
-            self._batches.add(batch)
-        return super().add(outputs, batch, loader)
+    def start_probe(self, loader: int) -> None:
+        """Watches the module's forward during the next step, if that is the first of the calibration loader."""
+        if (
+            loader == self._roles.calibration
+            and not self._readers[loader].batches
+            and not shards_weights(self._trainer)
+        ):
+            self._probe = ForwardProbe(self._trainer.lightning_module)
+
+    def stop_probe(self) -> None:
+        """Leaves the module as it was before `start_probe`."""
+        if self._probe is not None:
+            self._probe.stop()
 
     def finish(self) -> tuple[Predictor, list[Evaluation]] | None:
         """The calibration and its evaluation at each level; None if no rank had a calibration row."""
@@ -153,6 +171,7 @@ class ValidationPass(_Pass):
         predictor.alpha = self._alpha
         usable = with_targets(rows, predictor)
         predictor.calibrate_scores(usable.scores, groups=usable.groups).fingerprint = self._weights
+        predictor.remember(Usage(forward_matches=self.ranks.first(lambda: self._forward_matches or None)))
         measured = roles.calibration if roles.evaluation is None else roles.evaluation
         rows = rows if roles.evaluation is None else self._collectors[measured].gather(self.ranks)
         if rows is None:
@@ -167,11 +186,17 @@ class ValidationPass(_Pass):
         if self._roles.fit is None and self._weights is not None:
             self._adopt(self._fitter.before_pass(self._extra, self._place, self._earlier))
 
+    def _note(self, rows: Rows, batch: Any, loader: int) -> None:
+        if self._training is not None and loader == self._roles.calibration:
+            self._batches.add(batch, rows.target)
+        if self._probe is not None:
+            self._forward_matches, self._probe = self._probe.matches(rows.preds, self._settings.rule.score), None
+
     def _adopt(self, fit: Fit | None) -> None:
         self._fit = fit
         if fit is not None:
             predictor, roles = fit.predictor(self._settings.rule), self._roles
-            marks = fit.source != "half" and bool(fit.score._fitted_rows)
+            marks = bool(fit.other_rows)
             self._start_scoring(roles.calibration, predictor, measured=roles.evaluation is None, marks=marks)
             if roles.evaluation is not None:
                 self._start_scoring(roles.evaluation, predictor, measured=True)
@@ -212,10 +237,10 @@ class ValidationPass(_Pass):
         cut = ranks.first(lambda: reader.shortfall(None if isinstance(limit, float) and limit == 1 else limit))
         fault = ranks.first(lambda: self._rounding or loader_fault(trainer, self._roles))
         if not fault and self._training is not None:
-            fault = trained_on(self._training, self._batches, ranks)
+            fault = self._training.fault(self._batches, ranks)
         if not fault and rows.marks is not None:
             try:
-                refuse_fitted_rows(fit.score._fitted_rows or {}, rows.marks.numpy())
+                refuse_fitted_rows(fit.other_rows, rows.marks.numpy())
             except ReusedRowsError as error:
                 fault = f"{error}{'. It learned from the training loader' * (fit.source == 'training loader')}"
         self.was_cut = cut is not None

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
@@ -56,6 +57,8 @@ def tensors_in(batch: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[A
     elif isinstance(batch, Mapping | list | tuple):
         for key, item in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
             yield from tensors_in(item, (*path, key))
+    elif is_dataclass(batch):
+        yield from tensors_in({each.name: getattr(batch, each.name, None) for each in fields(batch)}, path)
 
 
 class RowShapes:

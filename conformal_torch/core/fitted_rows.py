@@ -9,9 +9,17 @@ from conformal_torch.core.inputs import Array, as_tensor
 FittedRows = dict[str, SeenRows]
 """Digests of the fitting `rows`, of their `targets` alone, of their `rounded` values, and of the `train_targets`."""
 
-# Each kind's column of `row_digests`, and the share that counts. A stratified split puts equal targets on both sides on
-# purpose, and taking every second row of a sorted table does so with similar rows, so those prove less.
-_KINDS = {"train_targets": (1, 0.5), "rows": (0, SMALLEST_SHARE), "targets": (1, 0.5), "rounded": (2, 0.3)}
+SHARE_OF_TARGETS = 0.5
+"""The share that counts where only targets are equal. A stratified split puts such on both sides on purpose."""
+
+# Each kind's column of `row_digests`, and the share that counts. Taking every second row of a sorted table puts similar
+# rows on both sides, so rounded ones prove less too.
+_KINDS = {
+    "train_targets": (1, SHARE_OF_TARGETS),
+    "rows": (0, SMALLEST_SHARE),
+    "targets": (1, SHARE_OF_TARGETS),
+    "rounded": (2, 0.3),
+}
 _CELLS_FOR_A_ROW = 50
 _MOST_COLUMNS = 8
 

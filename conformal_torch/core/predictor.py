@@ -105,6 +105,7 @@ class Predictor(MatchesInputs, RemembersUsage, Configured, Storable, ABC, Generi
         self._calibration = {group: self._arrange(scores[index]) for group, index in rows.items()}
         self._calibrated_fits, self._known_thresholds = self._fits(), {}
         self.fingerprint = self.drift_reference = self.table_rows = self._check_outputs = None
+        self.metadata = {key: value for key, value in self.metadata.items() if key != "forward_matches"}
         return self
 
     def predict(

@@ -56,3 +56,5 @@ class Usage:
     """Where the score was fitted, which decides whether a later calibration may use that fit again."""
     score_settings: str | None = None
     """A digest of the settings that the callback's score was created with."""
+    forward_matches: dict[str, bool] | None = None
+    """Whether the outputs of each module that the callback saw run were calibrated unchanged."""

@@ -13,6 +13,7 @@ from conformal_torch.core.inputs import Array
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.region import Region
 from conformal_torch.core.trust import trusting_outputs
+from conformal_torch.models.forward_outputs import refusing_changed_outputs
 from conformal_torch.weights import recent_fingerprint, staleness
 
 _RegionT = TypeVar("_RegionT", bound=Region)
@@ -47,9 +48,10 @@ def run_model(
         inputs = tuple(_moved(each, parameter) for each in inputs)
     modes = {part: part.training for part in model.modules()}
     try:
-        with torch.no_grad():
+        with torch.no_grad(), refusing_changed_outputs(predictor, model) as served:
             as_keywords = len(inputs) == 1 and isinstance(inputs[0], Mapping) and _takes(model, inputs[0])
             outputs = model.eval()(**inputs[0]) if as_keywords else model.eval()(*inputs)
+            served.append(outputs)
     finally:
         for part, training in modes.items():
             part.training = training

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
-from torch.utils.data import IterableDataset, Subset, SubsetRandomSampler
+from torch.utils.data import IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 from torchmetrics import MetricCollection
 
 import conformal_torch as ct
@@ -144,6 +144,22 @@ def stale_weights(options):
     run.test(model, loader(ROWS), verbose=False)
 
 
+def training_targets(options):
+    x, y, index = (train := regression_data(200, 0)).tensors
+    run = trainer(ConformalCallback(ct.EllipsoidScore(), fit_loader=1), **options)
+    run.fit(Still("regression"), loader(train), [loader(TensorDataset(x + 0.01, y, index)), loader(ROWS)])
+
+
+def changed_outputs(options):
+    class Scaling(Model):
+        def validation_step(self, batch, batch_idx):
+            return {"preds": 2 * self(batch[0]), "target": batch[1]}
+
+    model, conformal = Scaling(), ConformalCallback(plain_score())
+    trainer(conformal, **options).fit(model, loader(label_data(64, 0)), loader(ROWS))
+    ct.run_model(conformal.predictor, model, ROWS.tensors[0])
+
+
 def recalibration(options):
     model, conformal = Still("regression"), ConformalCallback(ct.EllipsoidScore(), path="best.safetensors")
     run, chose = trainer(conformal, ModelCheckpoint(), **options), loader(regression_data(101, 1))
@@ -221,6 +237,8 @@ FAILING = {
     "rows left out": (a_step_that_leaves_rows_out, 'ValueError: .*add "index"'),
     "one bad row": (validation(one_bad_row), "ValueError: .*NaN"),
     "random samplers with index": (validation(shuffled_by_each_rank, ["index"]), "ValueError: .*different orders"),
+    "training targets": (training_targets, "ValueError: .*targets of training rows"),
+    "changed outputs": (changed_outputs, "ValueError: validation_step changed the outputs"),
     "stale weights": (stale_weights, "StaleCalibrationError: .*other weights"),
 }
 
