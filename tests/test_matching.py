@@ -85,6 +85,16 @@ def test_named_rows_keep_their_index(form):
     assert torch.equal(found, predictor.p_value(preds, target, features=features))
 
 
+@pytest.mark.parametrize("form", ["Series", "named tuples"])
+def test_named_rows_are_matched_for_each_of_several_models(form):
+    make, (preds, target, _), fit = NAMED_ROWS[form], frames(60, 1), frames(40, 0)
+    score, folds = ct.EllipsoidScore().fit(preds=fit[0], target=fit[1]), np.arange(60) % 2
+    expected = ct.CrossConformalPredictor(score).calibrate(preds, target, folds=folds).p_value([preds] * 2, target)
+    rows = make(preds.iloc[:, ::-1])
+    predictor = ct.CrossConformalPredictor(score).calibrate(rows, target, folds=folds)
+    assert torch.equal(predictor.p_value([rows] * 2, target), expected)
+
+
 def test_rows_whose_names_are_lost_or_incomplete_are_refused():
     frame = pd.DataFrame({"air temp": [1.0, 2.0], "wind speed": [3.0, 4.0]})
     for rows, cause in (
