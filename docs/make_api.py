@@ -6,6 +6,7 @@ import itertools
 import re
 import textwrap
 from collections.abc import Iterator, Sized
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -100,7 +101,7 @@ def members(owner: type, listed: list[Any]) -> Iterator[str]:
         for name, docstring in attributes(base):
             entries.setdefault(name, (name, docstring))
         for name, member in vars(base).items():
-            if isinstance(member, property) and member.__doc__:
+            if isinstance(member, property | cached_property) and member.__doc__:
                 entries.setdefault(name, (name, member.__doc__))
             elif inspect.isfunction(member) and member.__doc__:
                 entries.setdefault(name, (name + arguments(member), member.__doc__))

@@ -154,9 +154,9 @@ def _ones(target: Tensor, name: str, drop_missing: bool) -> tuple[Tensor, Tensor
     if values.dtype == torch.bool:
         return values, None
     ones = values == 1
-    odd = ~ones & (values != 0)
-    if not odd.any():
+    if ones.equal(values.bool()):
         return ones, None
+    odd = ~ones & (values != 0)
 
     def rows_with(marked: Tensor) -> Tensor:
         if not target.is_sparse:

@@ -83,7 +83,7 @@ def explain(
     certain = (on <= limits) & (off > limits)
     doubtful = [_by_plausibility(*row) for row in zip(on, (on <= limits) & ~certain, strict=True)]
     exclusions, compared = _exclusions(search, limits[:, 0], doubtful, effort)
-    complete = (complete & compared & best._listing.ranked.numpy()).tolist()
+    complete = (complete & compared & best._listing.ranked).tolist()
 
     starts, labels, scores = best._unpacked
     members, places = _search.nested_lists(starts, labels, None), starts_of(best._counts).tolist()

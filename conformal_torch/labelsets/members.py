@@ -27,15 +27,6 @@ class Members:
     If no limit was given, a row is listed whole or not at all, and asking for the members of such a row is an error.
     """
 
-    counts: Tensor
-    """int64 `[B]`: how many members are listed."""
-    complete: Tensor
-    """bool `[B]`: whether those are the whole set."""
-    ranked: Tensor
-    """bool `[B]`: False where the work budget ran out. Those listed are members, but better ones may be missing."""
-    generated: Tensor
-    """int64 `[B]`: how many combinations the search scored (the paper's Card G)."""
-
     def __init__(
         self,
         listing: Listing,
@@ -47,12 +38,28 @@ class Members:
     ) -> None:
         self._listing, self._n_labels, self._names = listing, n_labels, names
         self._p_values, self._device = p_values, device
-        self._absent = ~listing.complete.numpy() if whole_only else None
-        self._counts = listing.counts.numpy() if self._absent is None else listing.counts.numpy() * ~self._absent
-        counts = listing.counts if self._absent is None else torch.from_numpy(self._counts)
-        flags = counts, listing.complete, listing.ranked, listing.generated
-        on_device = flags if device is None else (flag.to(device) for flag in flags)
-        self.counts, self.complete, self.ranked, self.generated = on_device
+        self._absent = ~listing.complete if whole_only else None
+        self._counts = listing.counts * listing.complete if whole_only else listing.counts
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """int64 `[B]`: how many members are listed."""
+        return self._tensor(self._counts)
+
+    @cached_property
+    def complete(self) -> Tensor:
+        """bool `[B]`: whether those are the whole set."""
+        return self._tensor(self._listing.complete)
+
+    @cached_property
+    def ranked(self) -> Tensor:
+        """bool `[B]`: False where the work budget ran out. Those listed are members, but better ones may be missing."""
+        return self._tensor(self._listing.ranked)
+
+    @cached_property
+    def generated(self) -> Tensor:
+        """int64 `[B]`: how many combinations the search scored (the paper's Card G)."""
+        return self._tensor(self._listing.generated)
 
     def __len__(self) -> int:
         return len(self._counts)
@@ -107,6 +114,9 @@ class Members:
         starts, labels, _ = self._unpacked
         members = Structs(labels=Lists(starts, Names(labels, names)), p_value=Numbers(self._all_p_values()))
         return Column(MEMBERS_TYPE, Lists(starts_of(self._counts), members, self._absent))
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values.copy()).to(self._device)
 
     def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """bool `[B, c]` twice: the labels in every listed member, and in some."""

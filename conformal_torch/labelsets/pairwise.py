@@ -99,9 +99,8 @@ class PairwiseSearch(Search):
 
     def members(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing:
         request = thresholds.numpy(), limit, algorithm, effort.max_steps, effort.max_members, effort.whole_only
-        blocks, places, *flags = self._batch(effort.workers).members(*request)
-        complete, ranked, generated = map(torch.from_numpy, flags)
-        return PackedListing(torch.from_numpy(places[:, 3].copy()), complete, ranked, generated, blocks, places)
+        blocks, places, complete, ranked, generated = self._batch(effort.workers).members(*request)
+        return PackedListing(places[:, 3].copy(), complete, ranked, generated, blocks, places)
 
     def size(self, thresholds: Tensor, quick: bool, effort: Effort) -> Size:
         found = self._batch(effort.workers).size(thresholds.numpy(), quick, effort.max_steps)

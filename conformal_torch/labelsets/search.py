@@ -84,10 +84,10 @@ class Row(NamedTuple):
 class Listing(ABC):
     """The members that a search found. The fields are `[B]` and mean what they do in `Members`."""
 
-    counts: Tensor
-    complete: Tensor
-    ranked: Tensor
-    generated: Tensor
+    counts: np.ndarray
+    complete: np.ndarray
+    ranked: np.ndarray
+    generated: np.ndarray
 
     @abstractmethod
     def row(self, index: int) -> Row:
@@ -156,7 +156,7 @@ class Search(ABC):
     def label_probabilities(self, limit: int, effort: Effort) -> LabelProbabilities:
         """Normalises exp(−score) over each row's `limit` best combinations."""
         listing = self.members(torch.from_numpy(np.full(len(self), math.inf)), limit, "auto", effort)
-        counts, (starts, labels, scores) = listing.counts.numpy(), listing.rows(np.arange(len(self)))
+        counts, (starts, labels, scores) = listing.counts, listing.rows(np.arange(len(self)))
         first = counts.cumsum() - counts
         lowest, highest = scores[first], scores[first + counts - 1]
         weights = _exp(lowest.repeat(counts) - scores)
@@ -165,11 +165,11 @@ class Search(ABC):
         own_best = np.maximum(self.minima(None, None, effort).on.numpy(), highest[:, None])
         sums = np.where(sums > 0, sums, _exp(lowest[:, None] - own_best))
         listed_share = totals * _exp(-lowest - self.log_mass_bound(effort).numpy())
-        left_out = np.where(listing.complete.numpy(), 0, (1 - listed_share).clip(0))
+        left_out = np.where(listing.complete, 0, (1 - listed_share).clip(0))
         is_best = np.zeros(len(scores))
         is_best[first] = 1
         best = _search.sum_by_label(counts, starts, labels, is_best, self.n_labels)[1] > 0
-        fields = sums / totals[:, None], left_out, best, 1 / totals, listing.ranked.numpy()
+        fields = sums / totals[:, None], left_out, best, 1 / totals, listing.ranked
         return LabelProbabilities(*map(torch.from_numpy, fields))
 
 

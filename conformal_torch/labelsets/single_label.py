@@ -148,7 +148,7 @@ class ClassListing(Listing):
         return self.rows(np.array([index]))
 
     def rows(self, index: np.ndarray) -> Row:
-        listed = np.arange(self.classes.shape[1]) < self.counts.numpy()[index, None]
+        listed = np.arange(self.classes.shape[1]) < self.counts[index, None]
         return Row(np.arange(listed.sum() + 1), self.classes[index][listed], self.class_scores[index][listed])
 
 
@@ -177,9 +177,9 @@ class ClassSearch(Search):
         return Count(torch.from_numpy(counts.clip(max=limit)), torch.from_numpy(counts <= limit))
 
     def members(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing:
-        counts, complete = self.count(thresholds, limit, effort)
-        classes = self.scores.argsort(axis=1, kind="stable")[:, : counts.numpy().max(initial=0)].astype(np.int32)
-        ranked, generated = torch.ones_like(complete), torch.full_like(counts, self.n_labels)
+        counts, complete = (each.numpy() for each in self.count(thresholds, limit, effort))
+        classes = self.scores.argsort(axis=1, kind="stable")[:, : counts.max(initial=0)].astype(np.int32)
+        ranked, generated = np.ones_like(complete), np.full_like(counts, self.n_labels)
         return ClassListing(counts, complete, ranked, generated, classes, np.take_along_axis(self.scores, classes, 1))
 
     def size(self, thresholds: Tensor, quick: bool, effort: Effort) -> Size:

@@ -44,7 +44,7 @@ class AdaptiveListing(Listing):
 
     def rows(self, index: np.ndarray) -> Row:
         rows = self.plain.rows(index)
-        return rows._replace(scores=_rescaled(rows.scores, self.best[index].repeat(self.counts.numpy()[index])))
+        return rows._replace(scores=_rescaled(rows.scores, self.best[index].repeat(self.counts[index])))
 
     def scores(self, index: int) -> np.ndarray:
         return _rescaled(self.plain.scores(index), self.best[index])

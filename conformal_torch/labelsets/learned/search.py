@@ -35,7 +35,7 @@ class MergedListing(Listing):
 
     def rows(self, index: np.ndarray) -> Row:
         places = np.empty((len(index), 3), np.int64)
-        places.T[:] = self.starts[index], self.starts[index + 1], self.base.counts.numpy()[index]
+        places.T[:] = self.starts[index], self.starts[index + 1], self.base.counts[index]
         return Row(*self.model.merge(self.entries, self.entry_scores, self.base.rows(index), places, self.limit))
 
 
@@ -66,7 +66,7 @@ class LearnedSearch(Search):
         """Each row's lowest score, or the lowest that was found within the work budget."""
         costs, best = self.model.catalogue(self.outputs, effort.workers).lowest()
         better = self._base(*costs).members(torch.from_numpy(best), 1, "auto", effort)
-        rows = better.counts.numpy().nonzero()[0]
+        rows = better.counts.nonzero()[0]
         best[rows] = better.rows(rows).scores
         return best
 
@@ -86,7 +86,7 @@ class LearnedSearch(Search):
     def count(self, thresholds: Tensor, limit: int, effort: Effort) -> Count:
         base, added, _ = self._search_catalogue(thresholds, 0, effort)
         count = base.count(thresholds, limit, effort)
-        return Count(*_within(limit, count.value.numpy() + added, count.complete))
+        return Count(*map(torch.from_numpy, _within(limit, count.value.numpy() + added, count.complete.numpy())))
 
     def members(self, thresholds: Tensor, limit: int, algorithm: str, effort: Effort) -> Listing:
         base, added, (starts, entries, scores) = self._search_catalogue(thresholds, limit + 1, effort)
@@ -95,11 +95,11 @@ class LearnedSearch(Search):
             thresholds, added[overflows] = thresholds.clone(), limit + 1
             thresholds.numpy()[overflows] = scores[starts[1:][overflows] - 1]
         found = base.members(thresholds, limit, algorithm, effort)
-        counts, complete = _within(limit, found.counts.numpy() + added, found.complete)
+        counts, complete = _within(limit, found.counts + added, found.complete)
         flags = counts, complete, found.ranked, found.generated + self.model.n_entries
         listing = MergedListing(*flags, self.model.rows, found, limit, starts, entries, scores)
         # A search that was cut short may have missed members that the catalogue has.
-        for row in (~found.ranked.numpy()).nonzero()[0].tolist():
+        for row in (~found.ranked).nonzero()[0].tolist():
             listing.counts[row] = len(listing.row(row).scores)
         return listing
 
@@ -134,6 +134,6 @@ class LearnedSearch(Search):
         return PairwiseSearch(self.interactions, gains, least_scores)
 
 
-def _within(limit: int, totals: np.ndarray, complete: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns counts that stop at `limit`, and whether they are still complete. NumPy is quicker for a few rows."""
-    return torch.from_numpy(np.minimum(totals, limit)), torch.from_numpy(complete.numpy() & (totals <= limit))
+def _within(limit: int, totals: np.ndarray, complete: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns counts that stop at `limit`, and whether they are still complete."""
+    return np.minimum(totals, limit), complete & (totals <= limit)
