@@ -97,7 +97,7 @@ def output_values(preds: Tensor, n_labels: int, inputs: str | None, *, copy: boo
 def checked_labels(target: Array, rows: int, n_labels: int, *, drop_missing: bool) -> Labels:
     """Checks 0/1 labels `[rows, n_labels]`, dense or sparse. NaN, −1 and −100 pass only with `drop_missing`."""
     target = _matrix(dense_or_coo(target, "target"), "target", n_labels)
-    if len(target) != rows:
+    if target.shape[0] != rows:
         raise ValueError(f"target has shape {tuple(target.shape)}, but preds has shape {(rows, n_labels)}")
     on, unknown = _ones(target, "target", drop_missing)
     if not target.is_sparse:

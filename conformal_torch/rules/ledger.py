@@ -17,15 +17,13 @@ class Ledger(Storable, kind="ledger"):
         self.memory, self.count = memory, 0
         self._latest, self._older = np.zeros(memory, np.int64), np.zeros(_OLDER_KEYS, np.int64)
 
-    def is_new(self, keys: np.ndarray) -> np.ndarray:
-        """Marks the first occurrence of each key that was not counted. Raises where that can no longer be told."""
-        known = self._latest[: self.count]
+    def new_among(self, keys: np.ndarray) -> np.ndarray:
+        """Lists the first place of each key that was not counted. Raises where that can no longer be told."""
         if len(keys) == 1:
-            new = np.array([not np.count_nonzero(known == keys[0])])
+            new = np.arange(0 if np.count_nonzero(self._latest[: self.count] == keys) else 1)
         else:
-            new = np.zeros(len(keys), bool)
-            new[np.unique(keys, return_index=True)[1]] = True
-            new &= ~np.isin(keys, known)
+            first = np.sort(np.unique(keys, return_index=True)[1])
+            new = first[~self.holds(keys[first])]
         if self.count > self.memory and self._holds_older(keys[new]):
             raise ValueError(
                 f"some of these labels were counted more than {self.memory:,} labels ago, which is too long ago to "

@@ -248,21 +248,23 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
 
     def _members(self, groups: Array | None, rows: int) -> dict[Group, Any]:
         """Gives a NumPy index of each group's rows."""
-        if groups is None and not self.has_groups:
+        if groups is None and None in (self._calibration or ()):
             return {None: slice(None)}
         return {group: index.numpy() for group, index in self._rows_by_group(groups, rows).items()}
 
     def _count(self, issued: Issued, scores: Tensor, target: Array, ids: Array | None) -> Progress:
         tickets, values, score = issued.tickets, scores.cpu().numpy(), self._current
         self._refuse_foreign(tickets)
-        # Only a score with drop_missing gives NaN. That row's label may still come.
-        known = np.flatnonzero(~np.isnan(values)) if score.drop_missing else np.arange(len(values))
-        new = known[self._ledger.is_new(tickets["key"][known])]
+        if score.drop_missing:  # Only then is a score NaN. That row's label may still come.
+            new = np.flatnonzero(~np.isnan(values))
+            known, new = len(new), new[self._ledger.new_among(tickets["key"][new])]
+        else:
+            known, new = len(values), self._ledger.new_among(tickets["key"])
         if ids is not None:
             keys = row_keys(ids, len(values), "ids").numpy()
-            new = new[self._ids.is_new(keys[new])]
+            new = new[self._ids.new_among(keys[new])]
         if not len(new):
-            return Progress(0, 0, len(known))
+            return Progress(0, 0, known)
         if len(new) < len(values):
             issued, values = issued[torch.from_numpy(new)], values[new]
             tickets, target = issued.tickets, as_tensor(target, "target")[new] if score.follows_errors else None
@@ -271,22 +273,21 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
                 f"more than {self.memory:,} labels have arrived since these rows were predicted, so theirs may have "
                 "been counted already: leave them out, or calibrate a predictor with a larger memory="
             )
-        missed, trackers = values > tickets["threshold"], dict(self._trackers)
+        missed, misses, trackers = values > tickets["threshold"], 0, dict(self._trackers)
         if score.follows_errors and len(new) <= _LARGEST_PROMPT_BATCH:
             score = score.followed(issued.preds, target)
         elif score.follows_errors:  # So many rows move the score far, and the threshold must suit where they leave it.
             in_turn, score = _scores_in_turn(score, issued.preds, target, issued.features)
             values = in_turn.numpy()
         for group, rows in self._members(issued.groups, len(new)).items():
-            tracker, seen = trackers.get(group) or trackers[None], tickets["seen_in_group"][rows]
-            delays = np.arange(tracker.labelled, tracker.labelled + len(seen)) - seen
-            trackers[group] = tracker.after(values[rows], int(np.count_nonzero(missed[rows])), delays)
+            tracker, own = trackers.get(group) or trackers[None], int(np.count_nonzero(missed[rows]))
+            trackers[group], misses = tracker.after(values[rows], own, tickets["seen_in_group"][rows]), misses + own
         _refuse_too_many(len(trackers) - 1)
         self._trackers, self._moved = trackers, None if score is self.score else score
         self._ledger.add(tickets["key"])
         if ids is not None:
             self._ids.add(keys[new])
-        return Progress(len(new), int(np.count_nonzero(missed)), len(known) - len(new))
+        return Progress(len(new), misses, known - len(new))
 
     def _has_counted(self, tickets: Sequence[str], preds: Array) -> np.ndarray:
         """Marks the tickets whose labels are among the latest that were counted."""

@@ -70,7 +70,8 @@ class Issued:
 
 def new_keys(rows: int) -> np.ndarray:
     """Gives numbers that no other rows have, even in another process that loaded the same file."""
-    return secrets.randbits(62) + np.arange(rows)
+    first = secrets.randbits(62)
+    return np.arange(first, first + rows)
 
 
 def is_ticket(text: str) -> bool:

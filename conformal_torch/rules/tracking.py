@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from operator import sub
 from typing import Self
 
 import numpy as np
@@ -31,7 +32,7 @@ class Tracker(Storable, kind="tracker"):
 
     window: np.ndarray
     """The latest finite scores, oldest first. At the start, calibration scores stand in for them."""
-    delays: np.ndarray
+    delays: list[float]
     """For each of the latest labels, how many others arrived between its row's prediction and itself."""
     alpha: float
     threshold: float
@@ -56,15 +57,18 @@ class Tracker(Storable, kind="tracker"):
         spreads = (_quantile(scores, 0.9) - _quantile(scores, 0.1), scores[-1] - scores[0], abs(scores[0]), 1.0)
         unit = float(next(each for each in spreads if each > 0))
         threshold = threshold if math.isfinite(threshold) else _quantile(scores, 1 - alpha)
-        return cls(window, np.zeros(_FULL_SPEED_DELAY), alpha, threshold, unit)
+        return cls(window, [0] * _FULL_SPEED_DELAY, alpha, threshold, unit)
 
     @property
     def excess(self) -> float:
         """How many more rows were missed than α allows. It is negative when fewer were."""
         return self.missed - self.alpha * self.labelled
 
-    def after(self, scores: np.ndarray, missed: int, delays: np.ndarray) -> Self:
-        """Gives the tracker that has also seen rows with these `scores`, of which `missed` lay outside their region."""
+    def after(self, scores: np.ndarray, missed: int, labelled_then: np.ndarray) -> Self:
+        """Gives the tracker that has also seen rows with these `scores`, of which `missed` lay outside their region.
+
+        `labelled_then` is the number of labels that had been counted when each row was predicted.
+        """
         size, arrived, fading = len(self.window), _usable(scores), len(scores) / _rows(_RECENT, self.alpha)
         if len(arrived) > size:  # The very end of a large batch need not be typical, so its later half is sampled.
             arrived = arrived[
@@ -73,15 +77,16 @@ class Tracker(Storable, kind="tracker"):
         added = (missed - self.alpha * len(scores)) * -math.expm1(-fading) / fading
         seen = type(self)(**vars(self))
         seen.window = np.concatenate([self.window[len(arrived) :], arrived])
-        seen.delays = np.concatenate([self.delays, delays])[-len(self.delays) :]
         seen.labelled, seen.missed = self.labelled + len(scores), self.missed + missed
+        then = labelled_then[-_FULL_SPEED_DELAY:].tolist()
+        seen.delays = [*self.delays[len(then) :], *map(sub, range(seen.labelled - len(then), seen.labelled), then)]
         seen.recent_excess = self.recent_excess * math.exp(-fading) + added
         seen.forgiven = self.forgiven * math.exp(-fading * _RECENT / _FORGIVEN_FOR)
         tolerated = min(_FIRST_TOLERATED + _DRIFT_TOLERATED * self.alpha * seen.labelled, _MOST_TOLERATED)
         if not self.moving and abs(seen.excess) < tolerated and abs(seen.recent_excess) < _RECENT_CHANCE:
             seen.forgiven = seen.excess - seen.recent_excess
             return seen
-        delay = sorted(seen.delays.tolist())[len(seen.delays) // 2]
+        delay = sorted(seen.delays)[len(seen.delays) // 2]
         # An excess that built up under long delays stays scaled down until it is paid back.
         seen.slowdown = max(1.0, delay / _FULL_SPEED_DELAY, min(self.slowdown, abs(seen.excess) / _EXCESS_PER_SLOWDOWN))
         seen.moving, seen.threshold = True, seen._next_threshold(seen.slowdown)
@@ -119,7 +124,7 @@ class Tracker(Storable, kind="tracker"):
     def from_state(cls, state: State) -> Self:
         numbers, delays, window = np.split(state["values"].numpy(), [9, 9 + _FULL_SPEED_DELAY])
         alpha, threshold, unit, labelled, missed, moving, *rest = numbers.tolist()
-        return cls(window, delays, alpha, threshold, unit, int(labelled), int(missed), bool(moving), *rest)
+        return cls(window, delays.tolist(), alpha, threshold, unit, int(labelled), int(missed), bool(moving), *rest)
 
 
 def _rows(misses: float, alpha: float) -> float:

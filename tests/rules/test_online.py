@@ -54,8 +54,7 @@ def test_the_stated_bound_holds_at_every_step_of_a_hostile_sequence(name, alpha,
         waiting.append((SEQUENCES[name](row, tracker.threshold), tracker.threshold, tracker.labelled))
         if len(waiting) * batch > delay:
             score, issued, seen = waiting.pop(0)
-            delays = tracker.labelled + np.arange(batch) - seen
-            tracker = tracker.after(np.full(batch, float(score)), batch * (score > issued), delays)
+            tracker = tracker.after(np.full(batch, float(score)), batch * (score > issued), np.full(batch, seen))
         assert abs(tracker.excess) <= bound and math.isfinite(tracker.threshold)
 
 
@@ -84,7 +83,7 @@ def test_the_thresholds_follow_any_shift_and_scale_of_the_score():
     for scale, shift in (1, 0), (1e-6, 0), (1e4, -1e6):
         tracker = Tracker.start(scale * scores + shift, scale * scores[180] + shift, 0.1)
         for batch in (scale * (3 * noise(600, 1).numpy()) + shift).reshape(-1, 20):
-            tracker = tracker.after(batch, int((batch > tracker.threshold).sum()), np.zeros(20))
+            tracker = tracker.after(batch, int((batch > tracker.threshold).sum()), tracker.labelled + np.arange(20))
         found.append((tracker.threshold - shift) / scale)
     assert found == pytest.approx([found[0]] * 3) and found[0] > 3
 
