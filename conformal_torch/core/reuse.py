@@ -1,6 +1,7 @@
 """Recognises, in an evaluation, the rows of a table that trained, fitted or calibrated, without keeping them."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from conformal_torch.core.usage import DigestSample
 _SAMPLED_DIGESTS = 256
 _FEWEST_REPEATS = 3
 _SMALLEST_SHARE = 0.05  # Some texts simply recur, and fewer move the coverage by little.
+_CROWDING, _DEVIATIONS = 3, 4  # Later rows may crowd where the earlier ones lay closest.
 
 
 def row_digests(rows: Rows) -> np.ndarray:
@@ -57,5 +59,9 @@ def used_share(repeated: int, rows: int, sample: DigestSample) -> float | None:
     """Gives the share of `rows` that were used before, if it matters. `repeated` of them are in the sample."""
     if repeated < _FEWEST_REPEATS:
         return None
-    share = min(repeated / rows * sample["of"] / len(sample["digests"]), 1.0)
-    return share if share >= _SMALLEST_SHARE + 3 * sample.get("by_chance", 0.0) else None
+    sampled = rows * len(sample["digests"]) / sample["of"]
+    by_chance = _CROWDING * sample.get("by_chance", 0.0) * sampled
+    # Few rows meet the sample, so the count of chance repeats is Poisson, with a wide spread.
+    if repeated < _SMALLEST_SHARE * sampled + by_chance + _DEVIATIONS * math.sqrt(by_chance):
+        return None
+    return min(repeated / sampled, 1.0)

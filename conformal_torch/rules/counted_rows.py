@@ -13,6 +13,7 @@ from conformal_torch.core.rows import Rows
 from conformal_torch.rules.online import OnlinePredictor
 
 _KEY = "counted"
+_OF_EACH_ROW = "values", "inputs", "ids", "cells"
 _NEARLY_ALL = 0.9
 _RARE_TIES = 0.01
 
@@ -23,6 +24,8 @@ class Marks:
 
     values: np.ndarray
     """int64: a digest of the outputs or the text, and of the truth."""
+    inputs: np.ndarray
+    """int32: a digest of the outputs or the text alone."""
     ids: np.ndarray
     """int32: a digest of the id, or 0 without one."""
     keys: np.ndarray
@@ -35,14 +38,16 @@ class Marks:
         inputs = digests_of(rows.preds) if rows.texts is None else row_keys(rows.texts, len(rows)).numpy()
         values, outlines = inputs ^ digests_of(rows.target, salt=1), Outlines.of(rows, task)
         if not has_ids or rows.ids is None:
-            return cls(values, np.zeros(len(rows), np.int32), values, outlines)
+            return cls(values, inputs.astype(np.int32), np.zeros(len(rows), np.int32), values, outlines)
         ids = shuffled(row_keys(list(map(id_key, rows.ids)), len(rows)), 0).numpy()
-        # With the inputs, because many tables number their rows from 1 again.
-        return cls(values, ids.astype(np.int32) | 1, ids ^ inputs, outlines)
+        # With the values, because many tables number their rows from 1 again.
+        return cls(values, inputs.astype(np.int32), ids.astype(np.int32) | 1, ids ^ values, outlines)
 
     def take(self, index: np.ndarray) -> Self:
         """Keeps the rows that a mask or an index selects."""
-        return type(self)(self.values[index], self.ids[index], self.keys[index], self.outlines.take(index))
+        return type(self)(
+            self.values[index], self.inputs[index], self.ids[index], self.keys[index], self.outlines.take(index)
+        )
 
 
 class CountedRows:
@@ -54,17 +59,19 @@ class CountedRows:
             arrays = {name: each.numpy() for name, each in stored.items()}
         else:
             arrays = {"count": np.zeros(1, np.int64), "steps": np.zeros(MOST_NUMBERS), "blurs": np.zeros(2)}
-            arrays["values"], arrays["ids"] = np.zeros(online.memory, np.int64), np.zeros(online.memory, np.int32)
+            arrays["inputs"], arrays["ids"] = np.zeros(online.memory, np.int32), np.zeros(online.memory, np.int32)
+            arrays["values"] = np.zeros(online.memory, np.int64)
             arrays["cells"] = np.zeros((online.memory, GRIDS), np.int32)
         self._arrays, self._steps, self._blurs = arrays, arrays["steps"], arrays["blurs"].tolist()
         (count,) = arrays["count"]
-        self._values, self._ids, self._cells = (arrays[name][:count] for name in ("values", "ids", "cells"))
+        self._values, self._inputs, self._ids, self._cells = (arrays[name][:count] for name in _OF_EACH_ROW)
 
     def equal(self, marks: Marks) -> np.ndarray:
-        """Marks the rows that were counted with these very values, unless both times under different ids."""
+        """Marks the rows that were counted with these very values, or with this id and a label since corrected."""
+        counted = self._online._ids.holds(marks.keys)
         if marks.ids.any():
-            return self._online._ids.holds(marks.keys) | _among(marks.values, self._values[self._ids == 0])
-        found, counted = _among(marks.values, self._values), self._online._ids.holds(marks.keys)
+            return self._corrected(marks, counted) | counted | _among(marks.values, self._values[self._ids == 0])
+        found = _among(marks.values, self._values)
         # Where rows often have equal values, only their ids told them apart.
         if (found & ~counted).any() and len(np.unique(self._values)) < (1 - _RARE_TIES) * len(self._values):
             return counted
@@ -102,16 +109,25 @@ class CountedRows:
             steps, blurs = (outlines.steps(), []) if is_first else (self._steps, self._blurs)
             cells = np.column_stack([outlines.cells(steps, grid) for grid in range(GRIDS)])
             count = min(len(self._values) + len(cells), self._online.memory)
-            for name, old, new in (
-                ("values", self._values, marks.values),
-                ("ids", self._ids, marks.ids),
-                ("cells", self._cells, cells),
-            ):
+            for name, new in zip(_OF_EACH_ROW, (marks.values, marks.inputs, marks.ids, cells), strict=True):
+                old = arrays[name][: len(self._values)]
                 arrays[name] = np.concatenate([np.concatenate([old, new])[-count:], arrays[name][count:]])
             blurs = sorted([*blurs, outlines.blur])
             arrays |= {"count": np.array([count]), "steps": steps, "blurs": np.array([blurs[0], blurs[-1]])}
         tensors = {name: torch.from_numpy(each) for name, each in arrays.items()}
         self._online.table_rows = (self._online.table_rows or {}) | {_KEY: tensors}
+
+    def _corrected(self, marks: Marks, unchanged: np.ndarray) -> np.ndarray:
+        """Marks the rows that have the id and the inputs of a counted one, if ids still name the same rows."""
+        found = _among(_pairs(marks.ids, marks.inputs), _pairs(self._ids, self._inputs))
+        # Where each table starts at 1 again, some outputs meet their id again by chance, and a constant one always.
+        are_telling = 2 * len(np.unique(self._inputs)) > len(self._inputs)
+        agreeing = (found if are_telling else unchanged).sum()
+        return found & (agreeing >= _NEARLY_ALL * _among(marks.ids, self._ids).sum())
+
+
+def _pairs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return (first.astype(np.int64) << 32) + second
 
 
 def _among(values: np.ndarray, others: np.ndarray) -> np.ndarray:

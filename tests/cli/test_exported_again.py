@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from conformal_torch.core import reuse
 from conformal_torch.core.near_copies import holds_copies
 
 FILE = Path("conformal.safetensors")
@@ -65,6 +66,32 @@ def test_new_rows_that_often_have_the_values_of_earlier_ones_are_new(run, update
     calibrate(run, month(600, 0, 1).round(1))
     for seed in range(1, 6):
         assert update((month(900, seed, 1) + np.array([1000 * seed, seed, seed])).round(1)) == (900, 0)
+
+
+@pytest.mark.parametrize("step", [0.5, 1000])
+def test_new_rows_whose_ids_start_again_are_new_although_the_model_has_few_outputs(run, update, step):
+    def coarse(rows, seed):
+        table = month(rows, seed, 1)
+        return table.assign(pred_a=(table.pred_a / step).round() * step)
+
+    calibrate(run, coarse(600, 0))
+    assert [update(coarse(100, seed)) for seed in range(1, 6)] == [(100, 0)] * 5
+    assert update(coarse(100, 2)) == (0, 100)
+
+
+def test_a_row_whose_label_was_corrected_counts_once(run, update):
+    calibrate(run, month(600, 0))
+    first = month(200, 1)
+    assert update(first) == (200, 0)
+    assert update(first[:30].assign(target_a=0.5)) == (0, 30)
+
+
+def test_a_few_rows_that_equal_calibration_rows_by_chance_are_not_taken_for_them():
+    random = np.random.default_rng(0)
+    sample = reuse.sample_of([random.integers(20_000, size=4000)])
+    repeats = np.isin(random.integers(20_000, size=(10_000, 100)), sample["digests"]).sum(axis=1)
+    assert repeats.max() > 6 and not any(reuse.used_share(each, 100, sample) for each in repeats)
+    assert reuse.used_share(len(sample["digests"]), 4000, sample) > 0.7
 
 
 def test_single_rows_that_all_have_the_first_id_are_new(run, update):
