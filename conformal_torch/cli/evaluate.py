@@ -8,7 +8,7 @@ from typing import Any
 from conformal_torch.cli.arguments import from_flags
 from conformal_torch.cli.shards import rank, results_in_order, shard_folder
 from conformal_torch.core.columns import AnswerOptions
-from conformal_torch.core.console import printable, say
+from conformal_torch.core.console import say, show
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.request import Request
 from conformal_torch.evaluation.measuring import SETS_IN_AN_EXAMPLE, conclude, measure, new_tally
@@ -90,4 +90,4 @@ def _present(result: Evaluation, arguments: Namespace) -> None:
         say(f"wrote {arguments.report}")
     for warning in result.warnings:
         say(f"warning: {warning}")
-    print(json.dumps(result.to_dict(), allow_nan=False) if arguments.json else printable(result.summary()))
+    show(json.dumps(result.to_dict(), allow_nan=False) if arguments.json else result.summary())

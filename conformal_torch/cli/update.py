@@ -14,7 +14,8 @@ import torch
 from conformal_torch.cli.arguments import from_flags
 from conformal_torch.cli.shards import world_size
 from conformal_torch.core.columns import AnswerOptions, finite
-from conformal_torch.core.console import printable, say, some
+from conformal_torch.core.console import say, show, some
+from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.request import Request
 from conformal_torch.core.rows import Rows, strings
 from conformal_torch.core.storage import save
@@ -32,10 +33,12 @@ from conformal_torch.models.calibrated import Calibrated, ModelOptions, calibrat
 from conformal_torch.rules.counted_rows import CountedRows
 from conformal_torch.rules.online import OnlinePredictor
 from conformal_torch.rules.progress import Progress
+from conformal_torch.rules.tracking import BEYOND_REACH
 
 _PATIENCE = 600  # In seconds.
 _MEASURED_ROWS = 100
 _GROUPS_SHOWN = 10
+_FEW_ROWS = 5
 
 
 def run(arguments: Namespace) -> None:
@@ -68,7 +71,7 @@ def run(arguments: Namespace) -> None:
                 )
             save(after, path, store_rows=True)  # Whatever rows the score keeps were in the file already.
     say(f"wrote {path}" if counted.labelled else f"no label was new, so {path} is unchanged")
-    print(json.dumps(changes, allow_nan=False) if arguments.json else printable(_summary(changes, after)))
+    show(json.dumps(changes, allow_nan=False) if arguments.json else _summary(changes, after))
 
 
 @contextmanager
@@ -109,7 +112,23 @@ def _read(arguments: Namespace, loaded: Calibrated) -> LabelledRows:
         labelled = labelled.take(~lacking)
     if not len(labelled.rows):
         raise ValueError(f"none of the rows of {arguments.data} is left to update with")
+    _check_reach(loaded.predictor, labelled.rows, reader.name)
     return labelled
+
+
+def _check_reach(predictor: Predictor, rows: Rows, name: str) -> None:
+    """Notes the rows whose truth no answer can hold, and raises if they alone are more than the level allows."""
+    beyond = (predictor.scores(rows.preds, rows.target, features=rows.features) >= BEYOND_REACH).cpu().numpy()
+    if not beyond.any():
+        return
+    first = "" if rows.ids is None else f", first the id {rows.ids[beyond][0]!r},"
+    found = f"{beyond.sum():,} rows of {name}{first} have a truth that no answer of {predictor.description} can hold"
+    if beyond.sum() >= max(predictor.alpha * len(rows), _FEW_ROWS):
+        raise ValueError(
+            f"{found}, so no threshold reaches alpha {predictor.alpha:g}. If they are not labelled yet, give "
+            "--empty-labels unknown --drop-missing-targets. Otherwise correct them, or calibrate with another --score"
+        )
+    say(f"{found}, so they count as missed")
 
 
 def _request(online: OnlinePredictor) -> Request:
@@ -127,8 +146,8 @@ def _count(online: OnlinePredictor, labelled: LabelledRows, name: str, *, new_ro
         if earlier.are_copied_in(marks.take(~repeated)):
             raise ValueError(
                 f"{name} holds copies of rows that were counted before, with other digits or other ids, so nothing "
-                "says which rows are new. Leave the earlier rows out, or give --answers with the answers that they "
-                "were counted with. If they only have nearly the same values, give --new-rows"
+                "says which rows are new. Leave the earlier rows out. If they only have nearly the same values, "
+                "give --new-rows"
             )
     if repeated.all():
         return Progress(0, 0, len(repeated))
@@ -139,7 +158,7 @@ def _count(online: OnlinePredictor, labelled: LabelledRows, name: str, *, new_ro
         rows.target,
         features=rows.features,
         groups=_request(online).groups(rows),
-        ids=torch.from_numpy(marks.keys) if have_keys else None,
+        ids=earlier.keys(marks) if have_keys else None,
     )
     earlier.store(marks)
     return counted._replace(repeated=counted.repeated + int(repeated.sum()))

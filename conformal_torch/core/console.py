@@ -25,6 +25,12 @@ def say(message: str) -> None:
     (tqdm.write if sys.stderr.isatty() else print)(printable(message), file=sys.stderr)
 
 
+def show(summary: str) -> None:
+    """Prints a result for people. What the terminal's encoding lacks is spelled out, as on standard error."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(summary).encode(encoding, "backslashreplace").decode(encoding))
+
+
 def some(names: Sequence[str]) -> str:
     """Words the first few of `names` for a message."""
     more = f" and {len(names) - _NAMES_LISTED} more" if len(names) > _NAMES_LISTED else ""

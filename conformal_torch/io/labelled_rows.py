@@ -28,7 +28,7 @@ class LabelledRows(NamedTuple):
     """None if no ticket was given. One is empty where the row's answer had none."""
     marks: Marks
     have_keys: bool
-    """Whether the marks' keys tell the rows apart. Otherwise the tickets must."""
+    """Whether the marks tell the rows apart. Otherwise the tickets must."""
 
     def take(self, mask: np.ndarray) -> Self:
         """Keeps the rows that a mask or an index selects."""
@@ -108,6 +108,6 @@ def _differ_in_values(marks: Marks, tickets: np.ndarray | None, name: str) -> bo
     if equal > _MOST_EQUAL * rows:
         raise ValueError(
             f"{equal:,} rows of {name} equal earlier ones, and nothing says whether they are labels that were sent "
-            "twice. Name each row with an id column (--id-column), or give --answers"
+            "twice. Name each row with an id column (--id-column)"
         )
     return True

@@ -1,6 +1,7 @@
 """Recognises the rows of tables that have updated a calibration, also with other digits or without their ids."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -13,9 +14,10 @@ from conformal_torch.core.rows import Rows
 from conformal_torch.rules.online import OnlinePredictor
 
 _KEY = "counted"
-_OF_EACH_ROW = "values", "inputs", "ids", "cells"
-_NEARLY_ALL = 0.9
-_RARE_TIES = 0.01
+_OF_EACH_ROW = {"values": np.int64, "inputs": np.int32, "ids": np.int32, "tables": np.int32, "cells": np.int32}
+_NEARLY_ALL, _TELLING_ROWS = 0.9, 10
+_FALSE_MATCHES = 0.05  # In this share of updates, at most, a row or two are left out for a chance match.
+_RARE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -28,57 +30,50 @@ class Marks:
     """int32: a digest of the outputs or the text alone."""
     ids: np.ndarray
     """int32: a digest of the id, or 0 without one."""
-    keys: np.ndarray
-    """int64: the name under which the row is counted."""
     outlines: Outlines
 
     @classmethod
     def of(cls, rows: Rows, task: str, *, has_ids: bool) -> Self:
         """Marks one or more rows that have their targets."""
         inputs = digests_of(rows.preds) if rows.texts is None else row_keys(rows.texts, len(rows)).numpy()
-        values, outlines = inputs ^ digests_of(rows.target, salt=1), Outlines.of(rows, task)
-        if not has_ids or rows.ids is None:
-            return cls(values, inputs.astype(np.int32), np.zeros(len(rows), np.int32), values, outlines)
-        ids = shuffled(row_keys(list(map(id_key, rows.ids)), len(rows)), 0).numpy()
-        # With the values, because many tables number their rows from 1 again.
-        return cls(values, inputs.astype(np.int32), ids.astype(np.int32) | 1, ids ^ values, outlines)
+        ids = np.zeros(len(rows), np.int32)
+        if has_ids and rows.ids is not None:
+            ids = shuffled(row_keys(list(map(id_key, rows.ids)), len(rows)), 0).numpy().astype(np.int32) | 1
+        return cls(inputs ^ digests_of(rows.target, salt=1), inputs.astype(np.int32), ids, Outlines.of(rows, task))
 
     def take(self, index: np.ndarray) -> Self:
         """Keeps the rows that a mask or an index selects."""
-        return type(self)(
-            self.values[index], self.inputs[index], self.ids[index], self.keys[index], self.outlines.take(index)
-        )
+        return type(self)(self.values[index], self.inputs[index], self.ids[index], self.outlines.take(index))
 
 
 class CountedRows:
-    """The marks of an online predictor's latest rows. They are kept in its `table_rows`, at a fixed size."""
+    """The marks of an online predictor's latest rows. They are kept in its `table_rows`, at a fixed size.
+
+    Ids may start at 1 in each table, and coarse values recur. So a match counts only with an earlier table that has
+    more matches than chance explains.
+    """
 
     def __init__(self, online: OnlinePredictor) -> None:
         self._online = online
         if stored := (online.table_rows or {}).get(_KEY):
             arrays = {name: each.numpy() for name, each in stored.items()}
         else:
-            arrays = {"count": np.zeros(1, np.int64), "steps": np.zeros(MOST_NUMBERS), "blurs": np.zeros(2)}
-            arrays["inputs"], arrays["ids"] = np.zeros(online.memory, np.int32), np.zeros(online.memory, np.int32)
-            arrays["values"] = np.zeros(online.memory, np.int64)
+            arrays = {name: np.zeros(online.memory, dtype) for name, dtype in _OF_EACH_ROW.items()}
             arrays["cells"] = np.zeros((online.memory, GRIDS), np.int32)
+            arrays |= {"count": np.zeros(1, np.int64), "steps": np.zeros(MOST_NUMBERS), "blurs": np.zeros(2)}
         self._arrays, self._steps, self._blurs = arrays, arrays["steps"], arrays["blurs"].tolist()
         (count,) = arrays["count"]
-        self._values, self._inputs, self._ids, self._cells = (arrays[name][:count] for name in _OF_EACH_ROW)
+        self._values, self._inputs, self._ids, tables, self._cells = (arrays[name][:count] for name in _OF_EACH_ROW)
+        self._tables = tables - tables[:1]
 
     def equal(self, marks: Marks) -> np.ndarray:
         """Marks the rows that were counted with these very values, or with this id and a label since corrected."""
-        counted = self._online._ids.holds(marks.keys)
-        if marks.ids.any():
-            return self._corrected(marks, counted) | counted | _among(marks.values, self._values[self._ids == 0])
-        found = _among(marks.values, self._values)
-        # Where rows often have equal values, only their ids told them apart.
-        if (found & ~counted).any() and len(np.unique(self._values)) < (1 - _RARE_TIES) * len(self._values):
-            return counted
-        return found | counted
+        if not marks.ids.any():
+            return self._by_values(marks, np.arange(len(self._ids)))
+        return self._by_ids(marks) | self._by_values(marks, np.flatnonzero(self._ids == 0))
 
     def rounded(self, marks: Marks) -> np.ndarray:
-        """Marks the rows that have the id and nearly the values of a counted one, if ids still name the same rows."""
+        """Marks the rows that have the id of a counted one, if nearly equal values show that it names the same row."""
         found, places = np.zeros(len(marks.ids), bool), np.flatnonzero(_among(self._ids, marks.ids[marks.ids != 0]))
         if not len(places):
             return found
@@ -89,7 +84,9 @@ class CountedRows:
         cells, grid = self._cells[places[first[which]]], marks.outlines.coarsest_grid(self._steps, self._blurs)
         # Where each table starts at 1 again, a few rows are near by chance, and so may all of a very short table be.
         if outlines.are_near(cells[:, grid], self._steps, grid).sum() >= max(_NEARLY_ALL * len(known), uses.max()):
-            found[known] = outlines.are_near(cells[:, -1], self._steps, GRIDS - 1)
+            # With other digits, a corrected label cannot be told from a new output.
+            has_other_digits = set(self._blurs) != {marks.outlines.blur}
+            found[known] = has_other_digits | outlines.are_near(cells[:, -1], self._steps, GRIDS - 1)
         return found
 
     def are_copied_in(self, marks: Marks) -> bool:
@@ -101,33 +98,67 @@ class CountedRows:
             holds_copies(self._cells[:, grid], marks.outlines.cells(self._steps, grid)) for grid in grids
         )
 
+    def keys(self, marks: Marks) -> torch.Tensor:
+        """Names new rows for the predictor, which knows a sample of older rows too. A name may not recur by chance."""
+        keys = marks.values ^ marks.ids
+        may_recur = self._online._ids.holds(keys) | (self._tie_chance * len(self._values) > _RARE)
+        return torch.from_numpy(keys + may_recur * self._online._ids.count)
+
     def store(self, marks: Marks | None = None) -> None:
         """Puts the record into the predictor, with these rows in place of the oldest ones."""
         arrays = dict(self._arrays)
         if marks is not None and len(marks.values):
-            is_first, outlines = not len(self._values), marks.outlines
-            steps, blurs = (outlines.steps(), []) if is_first else (self._steps, self._blurs)
+            before, outlines = len(self._values), marks.outlines
+            steps, blurs = (self._steps, self._blurs) if before else (outlines.steps(), [])
             cells = np.column_stack([outlines.cells(steps, grid) for grid in range(GRIDS)])
-            count = min(len(self._values) + len(cells), self._online.memory)
-            for name, new in zip(_OF_EACH_ROW, (marks.values, marks.inputs, marks.ids, cells), strict=True):
-                old = arrays[name][: len(self._values)]
-                arrays[name] = np.concatenate([np.concatenate([old, new])[-count:], arrays[name][count:]])
+            table = np.full(len(cells), arrays["tables"].max() + 1, np.int32)
+            count = min(before + len(cells), self._online.memory)
+            for name, new in zip(_OF_EACH_ROW, (marks.values, marks.inputs, marks.ids, table, cells), strict=True):
+                latest = np.concatenate([arrays[name][:before], new])[-count:]
+                arrays[name] = np.concatenate([latest, arrays[name][count:]])
             blurs = sorted([*blurs, outlines.blur])
             arrays |= {"count": np.array([count]), "steps": steps, "blurs": np.array([blurs[0], blurs[-1]])}
         tensors = {name: torch.from_numpy(each) for name, each in arrays.items()}
         self._online.table_rows = (self._online.table_rows or {}) | {_KEY: tensors}
 
-    def _corrected(self, marks: Marks, unchanged: np.ndarray) -> np.ndarray:
-        """Marks the rows that have the id and the inputs of a counted one, if ids still name the same rows."""
-        found = _among(_pairs(marks.ids, marks.inputs), _pairs(self._ids, self._inputs))
-        # Where each table starts at 1 again, some outputs meet their id again by chance, and a constant one always.
-        are_telling = 2 * len(np.unique(self._inputs)) > len(self._inputs)
-        agreeing = (found if are_telling else unchanged).sum()
-        return found & (agreeing >= _NEARLY_ALL * _among(marks.ids, self._ids).sum())
+    @cached_property
+    def _tie_chance(self) -> float:
+        """The chance that two drawn rows are equal. The calibration rows show it before any row has been counted."""
+        used = self._online.usage.table
+        at_first = used["sample"].get("by_chance", 0.0) / max(used["sample"]["of"], 1) if used else 0.0
+        return max(_chance_of_a_tie(self._values), at_first)
+
+    def _by_values(self, marks: Marks, old: np.ndarray) -> np.ndarray:
+        """Marks the rows that equal one of the counted rows `old`."""
+        tables, met = self._tables[old], _among(self._values[old], marks.values)
+        expected = self._tie_chance * len(marks.values) * np.bincount(tables)
+        is_sent_again = _beyond_chance(np.bincount(tables, met), expected)
+        return _among(marks.values, self._values[old[is_sent_again[tables]]])
+
+    def _by_ids(self, marks: Marks) -> np.ndarray:
+        """Marks the rows that have the id and the inputs of a counted one."""
+        found, old, order = np.zeros(len(marks.ids), bool), _among(self._ids, marks.ids), marks.ids.argsort()
+        new, tables = order[marks.ids[order].searchsorted(self._ids[old])], self._tables[old]
+        same_inputs, same_values = self._inputs[old] == marks.inputs[new], self._values[old] == marks.values[new]
+        shared, uses = np.bincount(tables), np.bincount(new).max(initial=0)
+        # The truth may have been corrected, so it is asked only where most rows have the same output anyway.
+        agreeing = np.bincount(tables, same_inputs if _chance_of_a_tie(self._inputs) < 0.5 else same_values)
+        has_the_same_rows = agreeing >= np.maximum(_NEARLY_ALL * shared, min(uses, _TELLING_ROWS))
+        has_some = _beyond_chance(np.bincount(tables, same_values), self._tie_chance * shared)
+        found[new[(has_the_same_rows[tables] & same_inputs) | (has_some[tables] & same_values)]] = True
+        return found
 
 
-def _pairs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return (first.astype(np.int64) << 32) + second
+def _chance_of_a_tie(values: np.ndarray) -> float:
+    counts = np.unique(values, return_counts=True)[1]
+    return float(counts @ (counts - 1)) / max(len(values) * (len(values) - 1), 1)
+
+
+def _beyond_chance(counts: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Marks the counts that are too high for their Poisson means, by Chernoff's bound on any of them being so."""
+    means = np.maximum(expected, 1e-100)
+    counts = np.maximum(counts, means)
+    return counts * np.log(counts / means) - counts + means > np.log1p(len(counts) / _FALSE_MATCHES)
 
 
 def _among(values: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -25,7 +25,7 @@ from conformal_torch.rules.ledger import Ledger
 from conformal_torch.rules.progress import Progress
 from conformal_torch.rules.split_conformal import _ScoreOf
 from conformal_torch.rules.tickets import TICKET, Issued, new_keys, read_tickets
-from conformal_torch.rules.tracking import Tracker
+from conformal_torch.rules.tracking import BEYOND_REACH, Tracker
 
 _RegionT = TypeVar("_RegionT", bound=Region, covariant=True)
 
@@ -221,14 +221,14 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
         calibration, alpha = self._calibrated(), exact_alpha(self.alpha)
         _refuse_too_many(len(calibration))
         pooled = self._arrange(self.join_scores(list(calibration.values())))
-        if not pooled.isfinite().any():
+        if not (pooled.abs() < BEYOND_REACH).any():
             raise ValueError(
                 "an OnlinePredictor needs calibration rows with a finite score to start from, but got none"
             )
         self._trackers = {
             group: Tracker.start(each.numpy(), float(self._threshold_of(each, alpha)), self.alpha)
             for group, each in (calibration | {None: pooled}).items()
-            if group is None or each.isfinite().sum() >= rows_needed(alpha)
+            if group is None or (each.abs() < BEYOND_REACH).sum() >= rows_needed(alpha)
         }
         digest = hashlib.blake2b(pooled.numpy().tobytes() + str(alpha).encode(), digest_size=7)
         self._run, self._ledger, self._ids = int.from_bytes(digest.digest()), Ledger(self.memory), Ledger(self.memory)

@@ -23,7 +23,10 @@ _GUARD, _GUARD_STRIDE = 100, 10
 _FULL_SPEED_DELAY = 50  # In labels. Later ones need smaller steps, or the threshold swings ever wider.
 _EXCESS_PER_SLOWDOWN, _LARGE_SLOWDOWN = 16, 4
 _LONGEST_WINDOW = 50_000
-_LARGEST_SCORE, _LARGEST_THRESHOLD, _LARGEST_EXPONENT = 1e150, 1e300, 700
+_LARGEST_SCORE, _LARGEST_THRESHOLD, _LARGEST_EXPONENT = 1e150, 1e299, 700
+
+BEYOND_REACH = 1e300
+"""No threshold reaches a score from here up, such as that of two labels where sets hold single classes."""
 
 
 @dataclass(eq=False)
@@ -56,7 +59,7 @@ class Tracker(Storable, kind="tracker"):
         window = scores[(2 * ranks + 1) * len(scores) // (2 * size)]
         spreads = (_quantile(scores, 0.9) - _quantile(scores, 0.1), scores[-1] - scores[0], abs(scores[0]), 1.0)
         unit = float(next(each for each in spreads if each > 0))
-        threshold = threshold if math.isfinite(threshold) else _quantile(scores, 1 - alpha)
+        threshold = threshold if abs(threshold) < BEYOND_REACH else _quantile(scores, 1 - alpha)
         return cls(window, [0] * _FULL_SPEED_DELAY, alpha, threshold, unit)
 
     @property
@@ -147,7 +150,7 @@ def _sorted(scores: np.ndarray) -> np.ndarray:
 def _usable(scores: np.ndarray) -> np.ndarray:
     if len(scores) == 1 and abs(scores.item()) < _LARGEST_SCORE:
         return scores
-    return scores[np.isfinite(scores)].clip(-_LARGEST_SCORE, _LARGEST_SCORE)
+    return scores[abs(scores) < BEYOND_REACH].clip(-_LARGEST_SCORE, _LARGEST_SCORE)
 
 
 def _quantile(ordered: np.ndarray, level: float) -> float:

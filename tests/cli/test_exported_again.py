@@ -79,11 +79,20 @@ def test_new_rows_whose_ids_start_again_are_new_although_the_model_has_few_outpu
     assert update(coarse(100, 2)) == (0, 100)
 
 
+@pytest.mark.parametrize(("columns", "decimals"), [(slice(None), 0), (slice("pred_a", None), 1)])
+def test_coarse_rows_that_recur_by_chance_are_new_and_a_table_that_is_sent_again_is_not(run, update, columns, decimals):
+    tables = [month(60, seed, 1).round(decimals).loc[:, columns].drop_duplicates() for seed in range(1, 31)]
+    calibrate(run, month(600, 0, 1).round(decimals))
+    assert [update(table) for table in tables] == [(len(table), 0) for table in tables]
+    assert update(tables[3]) == (0, len(tables[3]))
+
+
 def test_a_row_whose_label_was_corrected_counts_once(run, update):
     calibrate(run, month(600, 0))
     first = month(200, 1)
     assert update(first) == (200, 0)
     assert update(first[:30].assign(target_a=0.5)) == (0, 30)
+    assert update(first.assign(target_a=first.target_a.mask(first.id < 10, 0.5)).round(3)) == (0, 200)
 
 
 def test_a_few_rows_that_equal_calibration_rows_by_chance_are_not_taken_for_them():

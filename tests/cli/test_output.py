@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import io
 import itertools
 import json
 import os
@@ -15,6 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 import tqdm
 
+from conformal_torch.core.console import show
 from conformal_torch.core.request import Request
 from tests.cli.support import labelled_logits, logit_rows, regression, regression_rows, write_csv, write_jsonl
 
@@ -176,3 +178,10 @@ def test_help_imports_nothing_heavy():
     assert "--alpha" in result.stdout
     assert "argparse" in imported
     assert not imported & {"torch", "numpy", "pyarrow", "transformers"}
+
+
+def test_a_summary_spells_out_what_the_terminal_cannot_show(monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="cp1252", write_through=True)
+    monkeypatch.setattr("sys.stdout", terminal)
+    show("Grüße 火")
+    assert terminal.buffer.getvalue().decode("cp1252").strip() == "Grüße \\u706b"
