@@ -22,6 +22,8 @@ class Flag:
     """The constructor's argument, if it is not `name`."""
     needs_train: bool = False
     """Whether the setting must be 0 where there are no training labels."""
+    keys_from: str = ""
+    """The flag whose keys this one's must be among. Calibrating again keeps only such entries."""
 
     @property
     def option(self) -> str:
@@ -118,7 +120,9 @@ _CONFIDENCE = Flag("confidence", "how sure it is that the error stays under --al
 _DEFERRED = Flag("deferred_alpha", "the level of the sets of deferred rows (default: --alpha)", float, "SHARE")
 _RECALL = Flag("recall_alpha", "the share of true labels that may be called a no (default: --alpha)", float, "SHARE")
 _GROUPS = Flag("label_groups", "labels with a promise of their own: 'rare=zinc,lead;fire'", label_groups, "GROUPS")
-_ALPHAS = Flag("label_alphas", "their own levels: 'fire=0.01' (default: --alpha)", label_alphas, "LEVELS")
+_ALPHAS = Flag(
+    "label_alphas", "their own levels: 'fire=0.01' (default: --alpha)", label_alphas, "LEVELS", keys_from=_GROUPS.name
+)
 
 
 def parents_file(path: str) -> dict[str, Any]:

@@ -34,7 +34,7 @@ _ALSO = {
 _PLUMBING = {"state", "from_state", "forward", "set_dtype", "fingerprint", "takes_train_target"}
 _PLUMBING |= {"covered", "outcomes", "lowest_thresholds", "p_value_of_scores", "has_p_values", "column", "usage"}
 _PLUMBING |= {"remember", "changed_settings", "description", "penalises_pairs", "needs_several_models", "size_unit"}
-_PLUMBING |= {"stated_inputs", "checked_outputs", "checked_labels", "shared_state"}
+_PLUMBING |= {"stated_inputs", "checked_outputs", "checked_labels", "shared_state", "label_stand_ins"}
 _INTRODUCTION = """# API
 
 <!-- Written by `python -m docs.make_api`. Edit the docstrings, not this page. -->

@@ -112,7 +112,7 @@ def _calibrate(command: argparse.ArgumentParser) -> None:
         add(flag, choices=list(registry), metavar="NAME", help=f"{'; '.join(choices)} (default: {default})")
     for each, takers in methods.flag_takers().items():
         takes: dict[str, Any] = (
-            {"type": each.parse, "metavar": each.metavar} if each.parse else {"action": "store_true"}
+            {"type": each.parse, "metavar": each.metavar, "action": _Merge} if each.parse else {"action": "store_true"}
         )
         add(each.option, default=None, help=f"{', '.join(takers)}: {each.help}", **takes)
     add("--label-names", metavar="A,B|FILE", help="the labels in the order of a list column; a file has one a line")
@@ -143,7 +143,7 @@ def _predict(command: argparse.ArgumentParser) -> None:
         help="list only the best N combinations a row (default: the whole set, or none of one above 10,000)",
     )
     add("--queue", action="store_true", help="write a review queue (default for xlsx, and for a CSV of decisions)")
-    add("--keep", metavar="COLS", help="input columns to copy beside each answer, such as text,date")
+    add("--keep", metavar="COLS", action=_Join, help="input columns to copy beside each answer, such as text,date")
     add("--explain", action="store_true", help="add confidence, credibility and the labels that exclude each other")
     _using_a_calibration(command)
 
@@ -250,6 +250,21 @@ def _whole_number(smallest: int, largest: int = 10**9) -> Callable[[str], int]:
         return int(text)
 
     return convert
+
+
+class _Merge(argparse.Action):
+    """Adds up the named entries of a flag that is repeated. Of any other values, the last one counts."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, earlier | values if isinstance(earlier, dict) else values)
+
+
+class _Join(argparse.Action):
+    """Joins the lists of a flag that is repeated."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, ",".join(filter(None, [getattr(namespace, self.dest), values])))
 
 
 class _PrintVersion(argparse.Action):

@@ -118,6 +118,10 @@ class Score(MatchesInputs, Configured, Storable, ABC):
         """Gives the names that regions answer with, from those of the model's outputs. They are usually the same."""
         return names
 
+    def label_stand_ins(self) -> dict[str, str]:
+        """Gives, for each name that only answers have, a label of the model that means the same as a true label."""
+        return {}
+
     def answer_target(self, target: Array, n_outputs: int) -> Array:
         """Gives `target` in the form that regions answer in, such as class numbers as 0/1 labels. That form stays."""
         return target

@@ -41,7 +41,7 @@ def choose_predictor(
     kept = {} if earlier is None else _still_applying(methods.flags_of(earlier), given)
     flags = kept | dict(given)
     rule = methods.RULES[flags.get("rule", next(iter(methods.RULES)))]
-    takes_score = rule.takes("score") and ("score" in flags or not rule.optional_score)
+    takes_score = rule.takes("score") and (not rule.optional_score or bool(flags.keys() & {"score", *methods.WRAPPERS}))
     if earlier is not None and not (refit or others.train or others.fit or others.fit_share):
         before = methods.flags_of(earlier)
         of_rules = {"rule", *(flag.name for each in methods.RULES.values() for flag in each.flags)}
@@ -73,6 +73,7 @@ def choose_predictor(
         stated = layout.kind != "logits" or reader.options.logits is not None or reader.model is not None
         known |= {"label_names": layout.names} | ({"inputs": layout.kind} if stated else {})
     predictor = methods.build(chosen, flags, **known)
+    reader.layout = layout = replace(layout, stand_ins=predictor.score.label_stand_ins())
     if predictor.score.needs_features and layout.feature_columns is None:
         raise ValueError(f"--score {name} adapts to each row's features: name their columns with --features")
     if predictor.score.needs_features is False:
@@ -90,8 +91,15 @@ def choose_predictor(
 def _still_applying(kept: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Leaves out the earlier flags of a method that `given` replaces, or whose flag it would contradict."""
     rule = methods.RULES.get(given.get("rule", ""))
-    if rule is not None and given["rule"] != kept.get("rule") and (rule.optional_score or not rule.takes("score")):
-        kept.pop("score", None)
+    if rule is not None and given["rule"] != kept.get("rule"):
+        wrappers = [methods.WRAPPERS[name].flags[0].option for name in methods.WRAPPERS.keys() & kept.keys()]
+        if not rule.takes("score") and wrappers:
+            say(f"--rule {given['rule']} judges the model's own labels, so the earlier {wrappers[0]} is not kept")
+        if not rule.takes("score") or (rule.optional_score and not wrappers):
+            kept.pop("score", None)
+    for flag in methods.flag_takers():
+        if flag.name in kept and flag.keys_from in given:
+            kept[flag.name] = {name: each for name, each in kept[flag.name].items() if name in given[flag.keys_from]}
     takers = {flag.name: names for flag, names in methods.flag_takers().items()}
     names = {(kept | dict(given)).get(kind) for kind in ("rule", "score")}
     if "score" not in given and any(not names & set(takers[name]) for name in given.keys() & takers.keys()):
@@ -131,12 +139,14 @@ def _peek(reader: RowReader) -> tuple[list[int], bool]:
     """Counts each group among the table's first rows, and says whether each of those has exactly one label."""
     layout, batches, single = reader.layout, [], True
     groups: Counter[str] = Counter()
+    lenient = replace(reader, other_labels=True)  # Only the score will say which other names the truth may use.
     for batch in chain([reader.first], reader.later):
         batches.append(batch)
         column = layout.group_column
         groups.update([""] * len(batch) if column is None else batch.groups(column, layout.groups))
-        if single and not layout.is_regression and (truth := reader._truth(batch)) is not None:
-            single = bool((truth.values[~truth.unknown].sum(axis=1) == 1).all())
+        if single and not layout.is_regression and (truth := lenient._truth(batch)) is not None:
+            counts = truth.values.sum(axis=1) + [len(truth.others.get(row, ())) for row in range(len(batch))]
+            single = bool((counts[~truth.unknown] == 1).all())
         if groups.total() >= min(_PEEKED_ROWS, max(_PEEKED_VALUES // len(layout.names), 8 * _FEWEST_FITTING_ROWS)):
             break
     reader.later = chain(batches[1:], reader.later)

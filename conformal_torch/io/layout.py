@@ -53,6 +53,8 @@ class Layout(Usage):
     """As in `Score.fills_features`."""
     groups: Sequence[str] = ()
     """The calibration's groups, whose spelling the table's groups get."""
+    stand_ins: dict[str, str] = field(default_factory=dict)
+    """As in `Score.label_stand_ins`."""
 
     @classmethod
     def of(cls, predictor: Predictor) -> "Layout":
@@ -74,6 +76,7 @@ class Layout(Usage):
             needs_features=score.needs_features,
             fills_features=score.fills_features,
             groups=list(predictor.group_sizes),
+            stand_ins=score.label_stand_ins(),
         )
 
     @property
@@ -105,6 +108,7 @@ def find_layout(
         id_column=chosen(options.id_column, known.id_column),
         group_column=options.group_column or known.group_column,
         groups=known.groups,
+        stand_ins=known.stand_ins,
         fills_features=known.fills_features,
         text_columns=chosen(options.text_column, known.text_columns),
         label_separator=options.label_separator or known.label_separator,

@@ -15,6 +15,7 @@ from conformal_torch.core.request import Request
 from conformal_torch.core.rows import Rows
 
 _DIGITS_OF_THE_WIDTH, _DIGITS_WITHOUT_A_WIDTH = 4, 6
+_LEAST_DOUBT = 0.05
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,16 @@ class QueueRequest(Request):
         probabilities, best, chance_of_best = self._beliefs(rows, region, certain, possible)
         accepted = getattr(region, "accepted", certain.new_zeros(len(region))).cpu()
         priority = (100 * (1 - chance_of_best)).round().clamp(min=1).long().masked_fill(accepted, 0)
+        doubtful = possible ^ certain  # In an empty box, a label is certain and yet not possible.
+        if hasattr(region, "label_probabilities"):  # A set that lacks its best guess is empty, and settles nothing.
+            doubt = probabilities.minimum(1 - probabilities)
+            is_empty = ~region.contains(best).cpu()[:, None]
+            doubtful |= is_empty & (doubt >= doubt.amax(dim=1, keepdim=True).clamp(max=_LEAST_DOUBT))
         return {
             "decision": Column(str, ["accept" if each else "review" for each in accepted.tolist()]),
             "priority": Column.of(priority),
             "best_guess": _likeliest_first(best, probabilities, names),
-            # In an empty box, a label is certain and yet not possible.
-            "check": _likeliest_first((possible ^ certain) & ~accepted[:, None], probabilities, names),
+            "check": _likeliest_first(doubtful & ~accepted[:, None], probabilities, names),
         }
 
     def _beliefs(self, rows: Rows, region: Any, certain: Tensor, possible: Tensor) -> tuple[Tensor, Tensor, Tensor]:

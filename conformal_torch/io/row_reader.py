@@ -168,7 +168,7 @@ class RowReader:
         with table_at(path, self.options) as table:
             columns = label_columns(table, self.options, layout, layout.names)
             for batch in table.batches(max(1, min(_SAVED_ROWS, _MOST_OUTPUTS // len(layout.names)))):
-                truth = batch.truth(layout.names, columns, layout.label_separator)
+                truth = self._labels(batch, columns, others=False)
                 unknown = _unknown_rows(truth, self.options)
                 missing.add(int(unknown.sum()), _first_place(batch, unknown))
                 labels = truth.indicators[~unknown]
@@ -219,8 +219,12 @@ class RowReader:
         if layout.target_columns is not None:
             values = batch.numbers(layout.target_columns, len(layout.names), missing=True)
             return _Truth(values, np.isnan(values).any(axis=1), {})
-        truth = batch.truth(layout.names, layout.label_columns, layout.label_separator, self.other_labels)
+        truth = self._labels(batch, layout.label_columns, others=self.other_labels)
         return _Truth(truth.indicators, _unknown_rows(truth, self.options), truth.others)
+
+    def _labels(self, batch: Batch, columns: Any, *, others: bool) -> Truth:
+        layout = self.layout
+        return batch.truth(layout.names, columns, layout.label_separator, others, layout.stand_ins)
 
     def _saved_outputs(self, batch: Batch) -> np.ndarray:
         layout = self.layout

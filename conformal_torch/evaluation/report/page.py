@@ -1,5 +1,6 @@
 """Fills the report's template. Jinja escapes every value, so users' text stays text."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from conformal_torch.core.errors import ConformalWarning
 from conformal_torch.evaluation.report import wording
 from conformal_torch.evaluation.report.figures import EXAMPLES_SHOWN, draw_figures, size_word
 from conformal_torch.evaluation.result import Evaluation, Slice
@@ -48,6 +50,7 @@ def render(evaluation: Evaluation) -> str:
         measure=evaluation.measure,
         promise=evaluation.predictor.promise,
         regression=evaluation.predictor.score.task == "regression",
+        shortfalls=[] if evaluation.rows else _shortfalls(evaluation),
         issued=issued_text(evaluation),
         size_word=size_word(evaluation),
         examples_shown=EXAMPLES_SHOWN,
@@ -57,6 +60,13 @@ def render(evaluation: Evaluation) -> str:
     return environment.get_template("report.html").render(
         verdict=verdict_of(evaluation), sizes=evaluation.size_by_level(), figures=draw_figures(evaluation)
     )
+
+
+def _shortfalls(evaluation: Evaluation) -> list[str]:
+    """Gives the rule's own words on why it decides nothing at this level."""
+    with warnings.catch_warnings(record=True, action="always", category=ConformalWarning) as caught:
+        evaluation.predictor.threshold(evaluation.alpha)
+    return [str(each.message) for each in caught or () if each.category is ConformalWarning]
 
 
 def _falls_short(evaluation: Evaluation, rows: Slice, is_group: bool) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import cache, cached_property
 from itertools import chain
@@ -178,10 +178,18 @@ class Batch:
         return truth.indicators
 
     def truth(
-        self, known: Sequence[str], columns: Spec | None = None, separator: str | None = None, others: bool = False
+        self,
+        known: Sequence[str],
+        columns: Spec | None = None,
+        separator: str | None = None,
+        others: bool = False,
+        stand_ins: Mapping[str, str] | None = None,
     ) -> Truth:
-        """Reads as `indicators` does, but lets unknown labels through and, with `others`, those that are not known."""
-        return self._label_columns(columns, known, separator, others).truth(self._block)
+        """Reads as `indicators` does, but lets unknown labels through and, with `others`, those that are not known.
+
+        Each name in `stand_ins` is read as the known label that it maps to.
+        """
+        return self._label_columns(columns, known, separator, others, stand_ins).truth(self._block)
 
     def numbers(self, columns: Spec, width: int | None = None, missing: bool = False) -> np.ndarray:
         """The numbers as float64 `[B, k]`, from `k` columns or from one column of lists. A given `width` is `k`.
@@ -222,10 +230,16 @@ class Batch:
         return positions[0]
 
     def _label_columns(
-        self, columns: Spec | None, known: Sequence[str] | None, separator: str | None, others: bool
+        self,
+        columns: Spec | None,
+        known: Sequence[str] | None,
+        separator: str | None,
+        others: bool,
+        stand_ins: Mapping[str, str] | None = None,
     ) -> LabelColumns:
         spec = columns if columns is None or isinstance(columns, str) else tuple(columns)
-        return self._reading.label_columns(spec, None if known is None else tuple(known), separator, others)
+        names = None if known is None else tuple(known)
+        return self._reading.label_columns(spec, names, separator, others, tuple((stand_ins or {}).items()))
 
     def _learn_decimal_mark(self, positions: tuple[int, ...]) -> None:
         if self._reading.numbers.mark is None and positions not in self._reading.widths:

@@ -65,10 +65,16 @@ class LabelColumns:
     """
 
     def __init__(
-        self, table: ColumnFinder, spec: Spec | None, known: Sequence[str] | None, separator: str | None, others: bool
+        self,
+        table: ColumnFinder,
+        spec: Spec | None,
+        known: Sequence[str] | None,
+        separator: str | None,
+        others: bool,
+        stand_ins: Sequence[tuple[str, str]],
     ) -> None:
         self._table, self._raw, self._others = table, table.raw, others
-        self.vocabulary = None if known is None else Vocabulary(known)
+        self.vocabulary = None if known is None else Vocabulary(known, stand_ins)
         self.names: list[str] | None = None
         self.positions = () if spec or table.has("labels") else _numbered(table)
         if len(self.positions) < 2 or not _hold_names(self._raw, self.positions):

@@ -14,14 +14,18 @@ _NOTHING = ("none", "-")
 
 
 class Vocabulary:
-    """Finds a label by its name, exactly or else in another letter case, or by its class number."""
+    """Finds a label by its name, exactly or else in another letter case, or by its class number.
 
-    def __init__(self, names: Sequence[str]) -> None:
+    Each of the `stand_ins` is a further name, and the label whose place it has in `index`.
+    """
+
+    def __init__(self, names: Sequence[str], stand_ins: Sequence[tuple[str, str]] = ()) -> None:
         self.names = list(names)
         self.index = {name: position for position, name in enumerate(self.names)}
-        self._most_parts = cache(lambda separator: 1 + max((name.count(separator) for name in self.names), default=0))
+        self.index |= {name: self.index[label] for name, label in stand_ins if label in self.index}
+        self._most_parts = cache(lambda separator: 1 + max((name.count(separator) for name in self.index), default=0))
         self._alike: dict[str, list[str]] = defaultdict(list)
-        for name in self.names:
+        for name in self.index:
             self._alike[folded(name)].append(name)
         self._by_number = _by_number(self.names)
 

@@ -17,7 +17,7 @@ from conformal_torch.core.state import State
 from conformal_torch.labelsets.checks import checked_labels, checked_names, dense_or_coo, label_lists
 from conformal_torch.labelsets.converted_sets import ConvertedSets
 from conformal_torch.labelsets.hierarchy.search import TipSearch, TreeSearch, restricted, without_kin
-from conformal_torch.labelsets.hierarchy.tree import Families, Tree, checked_parents
+from conformal_torch.labelsets.hierarchy.tree import Families, Tree, checked_parents, descendants
 from conformal_torch.labelsets.interaction import InteractionScore
 from conformal_torch.labelsets.learned.score import LearnedInteractionScore
 from conformal_torch.labelsets.pairwise import Interactions
@@ -181,6 +181,9 @@ class ParentScore(_ScoreWithParents, kind="parent_score"):
     def answer_names(self, names: list[str]) -> list[str]:
         """Gives the parents' names."""
         return names if self._labels is None else self._families.names
+
+    def label_stand_ins(self) -> dict[str, str]:
+        return {} if self._labels is None else descendants(self.parents, self._labels)
 
     def answer_target(self, target: Array, n_outputs: int) -> Tensor:
         """Turns true labels into true parents, with −1 throughout a row that has an unknown label."""

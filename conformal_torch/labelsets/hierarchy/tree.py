@@ -54,6 +54,12 @@ def _refuse_unknown(unknown: list[str], names: list[str], advice: str) -> None:
         raise ValueError(f"parents names {some(unknown)}, which the model's labels ({some(names)}) lack: {advice}")
 
 
+def descendants(parents: dict[str, str], labels: list[str]) -> dict[str, str]:
+    """Gives one of the `labels` below each ancestor that is no label itself."""
+    own = set(labels)
+    return {above: label for label in labels for above in _lineage(label, parents) if above not in own}
+
+
 @dataclass(frozen=True)
 class Families:
     """The labels, grouped by their topmost ancestor. A label without a parent is its own."""
