@@ -15,11 +15,11 @@ from conformal_torch.core.storage import _checksum
 from conformal_torch.core.usage import Usage
 from conformal_torch.io.layout import Layout
 from tests.fuzz.fuzzing import fuzz, mutated
+from tests.methods import regression_rows
+from tests.stored.others import OTHERS
 from tests.stored.write import GROUPS
 
-FILES = [
-    path for path in sorted(Path(__file__).parents[1].glob("stored/*/*.safetensors")) if ".results" not in path.name
-]
+FILES = [path for path in sorted(Path(__file__).parents[1].glob("stored/*/*.safetensors")) if "." not in path.stem]
 TOKENS = [b'"', b"\\", b"{", b"]", b",", b"0", b"-1", b"9" * 20, b"F16", b"null", b"\0", b"\xff" * 8]
 VALUES = [None, True, -1, 0, 1, 2, 0.5, 10**12, 10**400, float("nan"), "", "a", [], [[]], [None], ["a", "a"], {}]
 CHANGES = [
@@ -50,7 +50,8 @@ def resealed(rng, file):
     with safetensors.safe_open(file, framework="pt") as stored:
         header, tensors = stored.metadata(), {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
     tree, choice = json.loads(header["predictor"]), rng.random()
-    tree["state"]["metadata"]["dict"] |= {rng.choice(list(vars(Usage()))): rng.choice(VALUES)} if choice > 0.95 else {}
+    if choice > 0.95 and "metadata" in tree["state"]:
+        tree["state"]["metadata"]["dict"][rng.choice(list(vars(Usage())))] = rng.choice(VALUES)
     (node, key), (other, other_key) = rng.choices(list(places(tree)), k=2)
     if choice < 0.3 and tensors:
         name = rng.choice(sorted(tensors))
@@ -66,14 +67,18 @@ def resealed(rng, file):
 def trial(rng, path):
     file = rng.choice(FILES)
     path.write_bytes(mutated(rng, file.read_bytes(), TOKENS) if rng.random() < 0.25 else resealed(rng, file))
-    predictor = ct.load(path)
-    # What every front end asks of a calibration before it reads a row.
-    repr(predictor), predictor.description, predictor.threshold(), Layout.of(predictor)
+    _, load, use = OTHERS.get(file.stem, (None, ct.load, None))
+    loaded = load(path)
+    if isinstance(loaded, ct.Predictor):  # What every front end asks of a calibration before it reads a row.
+        repr(loaded), loaded.description, loaded.threshold(), Layout.of(loaded)
+    rows = regression_rows(20, 2) if use else safetensors.torch.load_file(file.with_suffix(".results.safetensors"))
     # Parts that do not fit each other may raise anything in use, but must not crash, hang or fill the memory.
-    rows = safetensors.torch.load_file(file.with_suffix(".results.safetensors"))
     try:
-        region = predictor.predict(rows["preds"], features=rows["features"], groups=GROUPS)
-        region.contains(rows["target"]), region.bounds(), region.size()
+        if use:
+            use(loaded, rows)
+        else:
+            region = loaded.predict(rows["preds"], features=rows["features"], groups=GROUPS)
+            region.contains(rows["target"]), region.bounds(), region.size()
     except Exception as error:
         if isinstance(error, MemoryError) or "allocate memory" in str(error):
             raise
