@@ -76,7 +76,10 @@ def _calibrate(
     others, had_rows = from_flags(OtherRows, arguments), earlier is not None and earlier.score.stores_rows
     with ExitStack() as stack:
         reader, earlier = _open(stack, arguments, model, earlier)
-        others = with_kept_hold_out(others, reader, arguments.data, earlier)
+        others, rows_have_moved = with_kept_hold_out(others, reader, arguments.data, earlier)
+        if rows_have_moved and not refit:
+            say("the rows that fitted the earlier score are now in other places, so it is fitted again")
+            refit = True
         name, predictor = choose_predictor(method_flags(vars(arguments)), reader, others, alpha, earlier, refit=refit)
         keeps_score = earlier is not None and predictor.score is earlier.score
         if predictor.score.stores_rows and not (arguments.store_rows or (keeps_score and had_rows)):

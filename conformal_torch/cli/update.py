@@ -143,6 +143,14 @@ def _count(online: OnlinePredictor, labelled: LabelledRows, name: str, *, new_ro
         repeated |= earlier.equal(marks)
     if not new_rows:
         repeated |= earlier.rounded(marks)
+        # A correction would bring its row's old ticket.
+        has_no_ticket = True if labelled.tickets is None else labelled.tickets == ""
+        if unclear := (earlier.unclear(marks) & ~repeated & has_no_ticket).sum():
+            raise ValueError(
+                f"{unclear:,} rows of {name} have the id and the outputs of rows that were counted before, but often "
+                "another truth. If they are new, name each row by more columns, as in --id-column date,store, or give "
+                "--new-rows. If they correct earlier labels, leave them out: a row counts once"
+            )
         if earlier.are_copied_in(marks.take(~repeated)):
             raise ValueError(
                 f"{name} holds copies of rows that were counted before, with other digits or other ids, so nothing "

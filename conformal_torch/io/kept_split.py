@@ -1,5 +1,6 @@
 """Carries the way in which a table was split from one calibration to the next."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
@@ -27,18 +28,21 @@ def split_settings(reader: RowReader, others: OtherRows, earlier: Predictor | No
     return standing | {name: value for name, value in given.items() if value is not None}
 
 
-def with_kept_hold_out(others: OtherRows, reader: RowReader, path: str, earlier: Predictor | None) -> OtherRows:
-    """Holds out the `earlier` share again, if the table is the one that was split, also after it has grown."""
+def with_kept_hold_out(
+    others: OtherRows, reader: RowReader, path: str, earlier: Predictor | None
+) -> tuple[OtherRows, bool]:
+    """Holds out the `earlier` share again, if the table is the one that was split, also after it has grown.
+
+    It also says whether the rows that fitted the score are now in other places, so that they would calibrate.
+    """
     table = earlier and earlier.usage.table
     if earlier is None or not table or not table["hold_out"] or others.hold_out is not None:
-        return others
-    try:
-        is_same = table.get("opening") == reader.first_rows_digest() or (
-            held_out_rows(earlier, reader, path) is not None
-        )
-    except ChangedTableError:
-        is_same = True
-    return replace(others, hold_out=table["hold_out"], seed=table["seed"]) if is_same else others
+        return others, False
+    has_moved = table.get("opening") != reader.first_rows_digest()
+    with suppress(ChangedTableError):
+        if has_moved and held_out_rows(earlier, reader, path) is None:
+            return others, False
+    return replace(others, hold_out=table["hold_out"], seed=table["seed"]), has_moved and bool(table.get("fit_share"))
 
 
 def kept_settings(settings: SplitSettings, reader: RowReader, others: OtherRows, *, splits: bool) -> SplitSettings:

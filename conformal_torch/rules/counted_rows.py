@@ -14,7 +14,7 @@ from conformal_torch.core.rows import Rows
 from conformal_torch.rules.online import OnlinePredictor
 
 _KEY = "counted"
-_OF_EACH_ROW = {"values": np.int64, "inputs": np.int32, "ids": np.int32, "tables": np.int32, "cells": np.int32}
+_OF_EACH_ROW = {"values": np.int64, "inputs": np.int32, "ids": np.int64, "tables": np.int32, "cells": np.int32}
 _NEARLY_ALL, _TELLING_ROWS = 0.9, 10
 _FALSE_MATCHES = 0.05  # In this share of updates, at most, a row or two are left out for a chance match.
 _RARE = 1e-3
@@ -29,16 +29,16 @@ class Marks:
     inputs: np.ndarray
     """int32: a digest of the outputs or the text alone."""
     ids: np.ndarray
-    """int32: a digest of the id, or 0 without one."""
+    """int64: a digest of the id, or 0 without one."""
     outlines: Outlines
 
     @classmethod
     def of(cls, rows: Rows, task: str, *, has_ids: bool) -> Self:
         """Marks one or more rows that have their targets."""
         inputs = digests_of(rows.preds) if rows.texts is None else row_keys(rows.texts, len(rows)).numpy()
-        ids = np.zeros(len(rows), np.int32)
+        ids = np.zeros(len(rows), np.int64)
         if has_ids and rows.ids is not None:
-            ids = shuffled(row_keys(list(map(id_key, rows.ids)), len(rows)), 0).numpy().astype(np.int32) | 1
+            ids = shuffled(row_keys(list(map(id_key, rows.ids)), len(rows)), 0).numpy() | 1
         return cls(inputs ^ digests_of(rows.target, salt=1), inputs.astype(np.int32), ids, Outlines.of(rows, task))
 
     def take(self, index: np.ndarray) -> Self:
@@ -70,7 +70,11 @@ class CountedRows:
         """Marks the rows that were counted with these very values, or with this id and a label since corrected."""
         if not marks.ids.any():
             return self._by_values(marks, np.arange(len(self._ids)))
-        return self._by_ids(marks) | self._by_values(marks, np.flatnonzero(self._ids == 0))
+        return self._by_ids(marks)[0] | self._by_values(marks, np.flatnonzero(self._ids == 0))
+
+    def unclear(self, marks: Marks) -> np.ndarray:
+        """Marks the rows that may correct counted ones, or be new rows of a store whose forecast is steady."""
+        return self._by_ids(marks)[1] if marks.ids.any() else np.zeros(len(marks.ids), bool)
 
     def rounded(self, marks: Marks) -> np.ndarray:
         """Marks the rows that have the id of a counted one, if nearly equal values show that it names the same row."""
@@ -100,9 +104,13 @@ class CountedRows:
 
     def keys(self, marks: Marks) -> torch.Tensor:
         """Names new rows for the predictor, which knows a sample of older rows too. A name may not recur by chance."""
-        keys = marks.values ^ marks.ids
-        may_recur = self._online._ids.holds(keys) | (self._tie_chance * len(self._values) > _RARE)
-        return torch.from_numpy(keys + may_recur * self._online._ids.count)
+        keys, ledger = marks.values ^ marks.ids, self._online._ids
+        ties = self._tie_chance * (len(self._values) + len(keys)) > _RARE
+        if marks.ids.any():
+            salts = ledger.count * (ledger.holds(keys) | (ties & _among(marks.ids, self._ids)))
+        else:
+            salts = ledger.count + np.arange(len(keys)) if ties else ledger.count * ledger.holds(keys)
+        return torch.from_numpy(keys + salts)
 
     def store(self, marks: Marks | None = None) -> None:
         """Puts the record into the predictor, with these rows in place of the oldest ones."""
@@ -130,23 +138,33 @@ class CountedRows:
 
     def _by_values(self, marks: Marks, old: np.ndarray) -> np.ndarray:
         """Marks the rows that equal one of the counted rows `old`."""
-        tables, met = self._tables[old], _among(self._values[old], marks.values)
-        expected = self._tie_chance * len(marks.values) * np.bincount(tables)
-        is_sent_again = _beyond_chance(np.bincount(tables, met), expected)
-        return _among(marks.values, self._values[old[is_sent_again[tables]]])
+        tables, rows = self._tables[old], len(marks.values)
+        inputs = np.bincount(tables, _among(self._inputs[old], marks.inputs)).clip(max=rows)
+        values = np.bincount(tables, _among(self._values[old], marks.values))
+        has_copies = self._have_copies(values, inputs, rows * np.bincount(tables))
+        return _among(marks.values, self._values[old[has_copies[tables]]])
 
     def _by_ids(self, marks: Marks) -> np.ndarray:
-        """Marks the rows that have the id and the inputs of a counted one."""
-        found, old, order = np.zeros(len(marks.ids), bool), _among(self._ids, marks.ids), marks.ids.argsort()
+        """bool `[2, B]`: the rows with the id and inputs of a counted one that are that row, and those that may be."""
+        found, old, order = np.zeros((2, len(marks.ids)), bool), _among(self._ids, marks.ids), marks.ids.argsort()
         new, tables = order[marks.ids[order].searchsorted(self._ids[old])], self._tables[old]
         same_inputs, same_values = self._inputs[old] == marks.inputs[new], self._values[old] == marks.values[new]
-        shared, uses = np.bincount(tables), np.bincount(new).max(initial=0)
-        # The truth may have been corrected, so it is asked only where most rows have the same output anyway.
-        agreeing = np.bincount(tables, same_inputs if _chance_of_a_tie(self._inputs) < 0.5 else same_values)
-        has_the_same_rows = agreeing >= np.maximum(_NEARLY_ALL * shared, min(uses, _TELLING_ROWS))
-        has_some = _beyond_chance(np.bincount(tables, same_values), self._tie_chance * shared)
-        found[new[(has_the_same_rows[tables] & same_inputs) | (has_some[tables] & same_values)]] = True
+        shared, inputs, values = (np.bincount(tables, each) for each in (None, same_inputs, same_values))
+        needed = np.maximum(_NEARLY_ALL * shared, min(np.bincount(new).max(initial=0), _TELLING_ROWS))
+        has_same_rows, has_copies = values >= needed, self._have_copies(values, inputs, shared)
+        found[0, new[(has_same_rows[tables] & same_inputs) | (has_copies[tables] & same_values)]] = True
+        if _chance_of_a_tie(self._inputs) < 0.5:  # Otherwise most rows have the same output anyway.
+            found[1, new[(inputs >= needed)[tables] & same_inputs & ~found[0, new]]] = True
+        if found[1].mean() <= 1 - _NEARLY_ALL:  # A few corrections come along with new rows.
+            found[0], found[1] = found.any(axis=0), False
         return found
+
+    def _have_copies(self, values: np.ndarray, inputs: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+        """Marks the earlier tables with copies, from how many of each one's `pairs` of rows agree in these two ways."""
+        expected = self._tie_chance * pairs
+        # Where the same outputs also come back with another truth, equal values recur more often than ties show.
+        are_telling = (values >= _NEARLY_ALL * inputs) | (expected < _FALSE_MATCHES)
+        return are_telling & _beyond_chance(values, expected)
 
 
 def _chance_of_a_tie(values: np.ndarray) -> float:

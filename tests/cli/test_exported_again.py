@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import conformal_torch as ct
 from conformal_torch.core import reuse
 from conformal_torch.core.near_copies import holds_copies
 
@@ -91,8 +92,44 @@ def test_a_row_whose_label_was_corrected_counts_once(run, update):
     calibrate(run, month(600, 0))
     first = month(200, 1)
     assert update(first) == (200, 0)
-    assert update(first[:30].assign(target_a=0.5)) == (0, 30)
+    later = month(200, 2).assign(id=first.id + 200)
+    assert update(pd.concat([first[:10].assign(target_a=0.5), later])) == (200, 10)
+    assert "correct earlier labels" in update(first[:30].assign(target_a=0.5), status=1)
     assert update(first.assign(target_a=first.target_a.mask(first.id < 10, 0.5)).round(3)) == (0, 200)
+
+
+def test_stores_with_a_steady_forecast_are_new_each_week_or_are_refused(run, update):
+    def week(seed):
+        forecast = np.linspace(3, 20, 50).round(2)
+        sales = np.random.default_rng(seed).poisson(forecast)
+        return pd.DataFrame({"id": range(1, 51), "week": seed, "pred_a": forecast, "target_a": sales})
+
+    calibrate(run, pd.concat(map(week, range(100, 112))).drop(columns="id"), "--order random")
+    assert update(week(1)) == (50, 0) and update(week(1)) == (0, 50)
+    assert "--id-column date,store" in update(week(2), status=1)
+    assert update(week(2), "--new-rows") == (50, 0) and update(week(2), "--new-rows") == (0, 50)
+    week(3).to_csv("new.csv", index=False)
+    run("predict --data new.csv -o answers.csv")
+    assert update(week(3), "--answers answers.csv") == (50, 0)
+    assert update(week(4), "--id-column week,id") == (50, 0)
+    assert [update(week(seed).drop(columns="id")) for seed in range(5, 12)] == [(50, 0)] * 7
+
+
+def test_a_growing_export_of_coarse_rows_is_refused_once_it_passes_the_memory(run, update):
+    calibrate(run, month(600, 0, 1).round(1))
+    online, export = ct.load(FILE), month(1400, 1, 1).round(1)
+    online.memory, online.table_rows = 500, None
+    online.as_calibrated().save(FILE)
+    assert [update(export[:rows]) for rows in (300, 500, 1200)] == [(300, 0), (200, 300), (700, 500)]
+    assert "too long ago" in update(export, status=1)
+
+
+def test_a_table_that_has_grown_at_its_top_is_fitted_again(run):
+    table = month(900, 0, 1).round()
+    table[300:].to_csv("first.csv", index=False)
+    table.to_csv("grown.csv", index=False)
+    run("calibrate --data first.csv --hold-out 0.2")
+    assert "fitting on 360 rows" in run("calibrate --data grown.csv").err
 
 
 def test_a_few_rows_that_equal_calibration_rows_by_chance_are_not_taken_for_them():
