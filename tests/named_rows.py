@@ -19,6 +19,6 @@ NAMED_ROWS = {
     "tuples with the index": lambda frame: list(frame.itertuples()),
     "dicts": lambda frame: frame.to_dict("records"),
     "NumPy records": lambda frame: list(frame.to_records(index=False)),
-    "Arrow structs": lambda frame: list(pa.array(frame.to_dict("records"))),
+    "Arrow structs": lambda frame: list(pa.RecordBatch.from_pandas(frame, preserve_index=False).to_struct_array()),
     "SQLite rows": _from_a_database,
 }

@@ -117,7 +117,7 @@ def digests_of(values: Array, *, salt: int = 0, precision: torch.dtype = torch.f
 
 def grid_steps(numbers: np.ndarray, steps_in_a_spread: float) -> list[float]:
     """Gives the width of a cell for each column of `[n, d]` numbers."""
-    spreads = np.subtract(*np.percentile(np.nan_to_num(numbers), [84, 16], axis=0)) / 2
+    spreads = np.subtract(*np.percentile(np.nan_to_num(numbers, posinf=1e30, neginf=-1e30), [84, 16], axis=0)) / 2
     return np.where((spreads > 0) & np.isfinite(spreads), spreads / steps_in_a_spread, 1.0).tolist()
 
 
