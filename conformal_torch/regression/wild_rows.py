@@ -32,5 +32,5 @@ def without_wild_rows(rows: FittingRows) -> FittingRows:
 
 
 def _median(values: Tensor) -> Tensor:
-    # Not `median`, which has no deterministic kernel on a GPU.
-    return values.sort(dim=0).values[len(values) // 2]
+    # Not `median`, which has no deterministic kernel on a GPU, and no sort, which would be half of a plain fit.
+    return values.topk(len(values) // 2 + 1, dim=0, largest=False, sorted=False).values.amax(dim=0)
