@@ -15,6 +15,11 @@ def running():
     return ct.EllipsoidScore(ct.RunningCovariance()).fit(preds=fit.preds, target=fit.target)
 
 
+def started(rows):
+    # The default memory would fill the file with 800 kB of zeros.
+    return ct.OnlinePredictor(running(), memory=64).calibrate(rows.preds, rows.target)
+
+
 def updated(online, rows):
     region = online.predict(rows.preds)
     online.update(region, rows.target)
@@ -28,7 +33,7 @@ OTHERS = {
         lambda predictor, rows: predictor.predict(quantiles(rows)).bounds()[1],
     ),
     "online_predictor": (
-        lambda rows: updated(ct.OnlinePredictor(running()).calibrate(rows.preds, rows.target), regression_rows(9, 4)),
+        lambda rows: updated(started(rows), regression_rows(9, 4)),
         ct.load,
         lambda online, rows: updated(online, rows).predict(rows.preds).bounds()[1],
     ),
