@@ -18,6 +18,7 @@ from conformal_torch.core.console import say, show, some
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.request import Request
 from conformal_torch.core.rows import Rows, strings
+from conformal_torch.core.score import BEYOND_REACH
 from conformal_torch.core.storage import save
 from conformal_torch.evaluation.issued import with_first_tickets
 from conformal_torch.evaluation.other_labels import has_other_labels
@@ -33,7 +34,6 @@ from conformal_torch.models.calibrated import Calibrated, ModelOptions, calibrat
 from conformal_torch.rules.counted_rows import CountedRows
 from conformal_torch.rules.online import OnlinePredictor
 from conformal_torch.rules.progress import Progress
-from conformal_torch.rules.tracking import BEYOND_REACH
 
 _PATIENCE = 600  # In seconds.
 _MEASURED_ROWS = 100
@@ -104,7 +104,7 @@ def _read(arguments: Namespace, loaded: Calibrated) -> LabelledRows:
             raise ValueError(f"{arguments.data} has no rows to update with")
         labelled = read_labelled(reader, arguments.answers or [])
     rows = labelled.rows
-    refuse_used_rows(loaded.predictor, rows, reader.name, rounded=not arguments.new_rows)
+    refuse_used_rows(loaded.predictor, rows, labelled.marks.outlines, reader.name, rounded=not arguments.new_rows)
     if (lacking := has_other_labels(rows)).any():
         # No threshold covers such a row, so its miss would widen all sets for nothing.
         names = some(sorted({name for names in rows.other_labels[lacking] for name in names}))  # type: ignore[index]
@@ -139,13 +139,14 @@ def _count(online: OnlinePredictor, labelled: LabelledRows, name: str, *, new_ro
     """Counts the rows that are new. It raises if some are copies that cannot be told from the others."""
     tickets, earlier, marks = _tickets(online, labelled), CountedRows(online), labelled.marks
     repeated = online._has_counted(list(tickets), labelled.rows.preds)
+    counted_before, are_unclear = earlier.matches(marks)
     if labelled.have_keys:
-        repeated |= earlier.equal(marks)
+        repeated |= counted_before
     if not new_rows:
         repeated |= earlier.rounded(marks)
         # A correction would bring its row's old ticket.
         has_no_ticket = True if labelled.tickets is None else labelled.tickets == ""
-        if unclear := (earlier.unclear(marks) & ~repeated & has_no_ticket).sum():
+        if unclear := (are_unclear & ~repeated & has_no_ticket).sum():
             raise ValueError(
                 f"{unclear:,} rows of {name} have the id and the outputs of rows that were counted before, but often "
                 "another truth. If they are new, name each row by more columns, as in --id-column date,store, or give "

@@ -16,7 +16,7 @@ _FEWEST_EQUAL_ROWS = 8
 _STORED_DIGESTS = 1024
 _VALUES_AT_ONCE = 1 << 17
 _GRID_COLUMNS = 3
-_GRID_OFFSET = 0.318309886  # No round decimal lies on an edge of the grid.
+GRID_OFFSET = 0.318309886  # No round decimal lies on an edge of a grid.
 _LARGEST = np.iinfo(np.int64).max
 
 SMALLEST_SHARE = 0.02
@@ -123,7 +123,7 @@ def grid_steps(numbers: np.ndarray, steps_in_a_spread: float) -> list[float]:
 
 def grid_digests(numbers: np.ndarray, steps: list[float]) -> np.ndarray:
     """Digests the cell that each row lies in, which rounding the row's numbers mostly keeps."""
-    cells = np.floor(np.nan_to_num(numbers) / np.resize(steps, numbers.shape[1]) + _GRID_OFFSET)
+    cells = np.floor(np.nan_to_num(numbers) / np.resize(steps, numbers.shape[1]) + GRID_OFFSET)
     return digests_of(cells, salt=2)
 
 

@@ -8,17 +8,15 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from conformal_torch.core.copies import digests_of
-from conformal_torch.core.reuse import text_digests
+from conformal_torch.core.copies import GRID_OFFSET, digests_of
+from conformal_torch.core.reuse import SMALLEST_REUSE, text_digests
 from conformal_torch.core.rows import Rows
 
 MOST_NUMBERS = 4
 GRIDS = 3
 _BLURS_IN_A_CELL = 8
-_OFFSET = 0.318309886  # No round decimal lies on an edge of a grid.
 _MOST_DECIMALS = 12
 _STORED_CELLS = 4096
-_SMALLEST_SHARE = 0.05  # Some rows simply recur, and fewer move the coverage by little.
 _FALSE_FINDINGS = 1e-6  # An update makes two tests in each of up to 11 sets of digests, and states 1 in 10,000.
 
 
@@ -75,7 +73,7 @@ class Outlines(NamedTuple):
 
     def cells(self, steps: np.ndarray, grid: int, shift: Any = 0.0) -> np.ndarray:
         """int32: a digest of each row's cell in one grid, after moving the row by `shift` cells."""
-        places = np.floor(self.numbers / self._widths(steps, grid)[: self.numbers.shape[1]] + _OFFSET + shift)
+        places = np.floor(self.numbers / self._widths(steps, grid)[: self.numbers.shape[1]] + GRID_OFFSET + shift)
         # In two parts, because a digest reads float32, which far cells would share.
         return ((digests_of(np.hstack(np.divmod(places, 1 << 20)), salt=2) ^ self.exact) >> 8).astype(np.int32)
 
@@ -127,7 +125,7 @@ def holds_copies(old: np.ndarray, new: np.ndarray) -> bool:
     """
     values, place = np.unique(np.concatenate([old, new]), return_inverse=True)
     before, now = (np.bincount(part, minlength=len(values)) for part in np.split(place, [len(old)]))
-    if ((before == 1) & (now > 0)).sum() < _SMALLEST_SHARE * min(len(old), len(new)):
+    if ((before == 1) & (now > 0)).sum() < SMALLEST_REUSE * min(len(old), len(new)):
         return False
     pairs, met = np.bincount(before[before + now == 2], minlength=3), np.bincount(before[now > 0], minlength=3)[:3]
     # The first test is the stronger for a few copies, and the second for a small table beside a crowded grid.

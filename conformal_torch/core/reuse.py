@@ -13,7 +13,7 @@ from conformal_torch.core.usage import DigestSample
 
 _SAMPLED_DIGESTS = 256
 _FEWEST_REPEATS = 3
-_SMALLEST_SHARE = 0.05  # Some texts simply recur, and fewer move the coverage by little.
+SMALLEST_REUSE = 0.05  # Some rows simply recur, and fewer move the coverage by little.
 _CROWDING, _DEVIATIONS = 3, 4  # Later rows may crowd where the earlier ones lay closest.
 
 
@@ -50,9 +50,9 @@ def sample_of(parts: Sequence[np.ndarray]) -> DigestSample:
     return {"digests": once[:_SAMPLED_DIGESTS].tolist(), "of": len(once), "by_chance": by_chance}
 
 
-def repeats(rows: Rows, sample: DigestSample) -> int:
-    """How many of `rows` are in the sample."""
-    return sum(map(set(sample["digests"]).__contains__, row_digests(rows).tolist()))
+def repeats(digests: np.ndarray, sample: DigestSample) -> int:
+    """Counts the rows with these `row_digests` that are in the sample."""
+    return sum(map(set(sample["digests"]).__contains__, digests.tolist()))
 
 
 def used_share(repeated: int, rows: int, sample: DigestSample) -> float | None:
@@ -62,6 +62,6 @@ def used_share(repeated: int, rows: int, sample: DigestSample) -> float | None:
     sampled = rows * len(sample["digests"]) / sample["of"]
     by_chance = _CROWDING * sample.get("by_chance", 0.0) * sampled
     # Few rows meet the sample, so the count of chance repeats is Poisson, with a wide spread.
-    if repeated < _SMALLEST_SHARE * sampled + by_chance + _DEVIATIONS * math.sqrt(by_chance):
+    if repeated < SMALLEST_REUSE * sampled + by_chance + _DEVIATIONS * math.sqrt(by_chance):
         return None
     return min(repeated / sampled, 1.0)

@@ -16,6 +16,9 @@ from conformal_torch.core.state import Storable
 
 Task = Literal["labels", "regression"]
 
+BEYOND_REACH = 1e300
+"""From here up, a score is that of a truth which no answer can hold, such as two labels among single classes."""
+
 
 class Score(MatchesInputs, Configured, Storable, ABC):
     """Says how strange a candidate output is, given a model's output. Lower is more plausible.

@@ -43,7 +43,8 @@ def as_issued(request: Request, rows: Rows, tickets: np.ndarray) -> tuple[Issued
     """Gives the rows with their answers, and marks those that this calibration gave. The others get today's."""
     online, tickets = request.predictor, with_first_tickets(request, rows, tickets).copy()
     assert isinstance(online, OnlinePredictor)
-    own = np.array([ticket.startswith(opening_of(online._run)) for ticket in tickets])
+    opening = opening_of(online._run)
+    own = np.array([ticket.startswith(opening) for ticket in tickets])
     if not own.all():
         tickets[~own] = online.tickets(request.region(rows.take(torch.from_numpy(~own))))
     found, running = read_tickets(list(tickets), len(online.score.running_state()), rows.preds)

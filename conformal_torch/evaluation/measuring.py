@@ -141,10 +141,10 @@ def measure(
     else:
         tally, scores = _measure_answers(request, rows, with_examples, show_text)
     if table := predictor.usage.table:
-        tally.repeats = reuse.repeats(rows, table["sample"])
+        tally.repeats = reuse.repeats(reuse.row_digests(rows), table["sample"])
     if isinstance(predictor, OnlinePredictor) and predictor._ids.count and judged_now.any():
         counted, marks = CountedRows(predictor), Marks.of(rows, predictor.score.task, has_ids=has_ids)
-        tally.updated = int(((counted.equal(marks) | counted.rounded(marks)) & judged_now).sum())
+        tally.updated = int(((counted.matches(marks)[0] | counted.rounded(marks)) & judged_now).sum())
     tally.for_alarm = StoredAlarm(predictor, with_labels=True).read(rows, scores)
     if with_examples or to_replay:
         without_texts = replace(_with_answer_target(request, rows), texts=None)

@@ -99,7 +99,7 @@ class TableCalibration:
     def repeats(self, sample: DigestSample) -> bool:
         """Says whether the rows that `run` used include some of those in an earlier calibration's `sample`."""
         used = np.concatenate(self._used)
-        return reuse.used_share(int(np.isin(used, sample["digests"]).sum()), len(used), sample) is not None
+        return reuse.used_share(reuse.repeats(used, sample), len(used), sample) is not None
 
     def _read(self) -> Iterator[Rows]:
         """Yields the rows that fit or calibrate, and after the last refuses a table that cannot give the guarantee."""

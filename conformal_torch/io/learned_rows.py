@@ -68,18 +68,17 @@ def remember_used_rows(predictor: Predictor, outlines: Outlines) -> None:
     predictor.table_rows = (predictor.table_rows or {}) | {_ROUNDED_USED: near_copies.sample_of(outlines)}
 
 
-def refuse_used_rows(predictor: Predictor, rows: Rows, table: str, *, rounded: bool) -> None:
+def refuse_used_rows(predictor: Predictor, rows: Rows, outlines: Outlines, table: str, *, rounded: bool) -> None:
     """Raises if the rows of an update include copies, perhaps `rounded`, of any that the calibration has used."""
     used, stored, learned = predictor.usage.table, predictor.table_rows or {}, LearnedRows.of(predictor)
     message = f"{table} holds rows that trained, fitted or calibrated: give update only the rows that came later"
-    if used and reuse.used_share(reuse.repeats(rows, used["sample"]), len(rows), used["sample"]):
+    digests = reuse.row_digests(rows)
+    if used and reuse.used_share(reuse.repeats(digests, used["sample"]), len(rows), used["sample"]):
         raise ValueError(message)
     # Later rows may have drifted, which the test in `LearnedRows.refuse` does not allow for.
-    digests = reuse.row_digests(rows)
     for seen in (learned.exact[kind] for kind in _ORIGINS if kind in learned.exact):
         if near_copies.holds_copies(seen.digests, digests[digests <= seen.cutoff]):
             raise ValueError(message)
-    outlines = Outlines.of(rows, predictor.score.task)
     for kind in stored.keys() & {_ROUNDED_TRAINED, _ROUNDED_USED} if rounded else ():
         if near_copies.holds_sample(outlines, stored[kind], any_rounding=kind == _ROUNDED_TRAINED):
             raise ValueError(f"{message}. If they only have nearly the same values, give --new-rows")

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from conformal_torch.core.inputs import Array, as_tensor, refuse_rows
 from conformal_torch.core.region import Size
+from conformal_torch.core.score import BEYOND_REACH
 from conformal_torch.core.settings import true_or_false
 from conformal_torch.core.state import State
 from conformal_torch.labelsets.checks import dense_or_coo
@@ -21,7 +22,7 @@ from conformal_torch.labelsets.search import Count, Effort, LabelProbabilities, 
 from conformal_torch.labelsets.sets import LabelSets
 
 _LARGEST_LOGIT = 1e100  # Infinite logits stop here, so that every class has a finite score.
-_NOT_ONE_LABEL = 1e300  # It is finite, so that a threshold which reaches it shows its cause.
+_NOT_ONE_LABEL = BEYOND_REACH  # It is finite, so that a threshold which reaches it shows its cause.
 _ADVICE = "for any number of labels a row, use LearnedInteractionScore or InteractionScore (--score learned)"
 
 

@@ -66,15 +66,15 @@ class CountedRows:
         self._values, self._inputs, self._ids, tables, self._cells = (arrays[name][:count] for name in _OF_EACH_ROW)
         self._tables = tables - tables[:1]
 
-    def equal(self, marks: Marks) -> np.ndarray:
-        """Marks the rows that were counted with these very values, or with this id and a label since corrected."""
-        if not marks.ids.any():
-            return self._by_values(marks, np.arange(len(self._ids)))
-        return self._by_ids(marks)[0] | self._by_values(marks, np.flatnonzero(self._ids == 0))
+    def matches(self, marks: Marks) -> tuple[np.ndarray, np.ndarray]:
+        """Marks the rows that were counted, with these very values or a label since corrected, and the unclear ones.
 
-    def unclear(self, marks: Marks) -> np.ndarray:
-        """Marks the rows that may correct counted ones, or be new rows of a store whose forecast is steady."""
-        return self._by_ids(marks)[1] if marks.ids.any() else np.zeros(len(marks.ids), bool)
+        An unclear row may correct a counted one, or be a new row of a store whose forecast is steady.
+        """
+        if not marks.ids.any():
+            return self._by_values(marks, np.arange(len(self._ids))), np.zeros(len(marks.ids), bool)
+        counted, unclear = self._by_ids(marks)
+        return counted | self._by_values(marks, np.flatnonzero(self._ids == 0)), unclear
 
     def rounded(self, marks: Marks) -> np.ndarray:
         """Marks the rows that have the id of a counted one, if nearly equal values show that it names the same row."""

@@ -18,14 +18,14 @@ from conformal_torch.core.level import DEFAULT_ALPHA, conformal_rank, exact_alph
 from conformal_torch.core.p_values import rank_among
 from conformal_torch.core.predictor import Predictor
 from conformal_torch.core.region import PValues, Region
-from conformal_torch.core.score import Score
+from conformal_torch.core.score import BEYOND_REACH, Score
 from conformal_torch.core.settings import whole_number
 from conformal_torch.core.state import State
 from conformal_torch.rules.ledger import Ledger
 from conformal_torch.rules.progress import Progress
 from conformal_torch.rules.split_conformal import _ScoreOf
 from conformal_torch.rules.tickets import TICKET, Issued, new_keys, read_tickets
-from conformal_torch.rules.tracking import BEYOND_REACH, Tracker
+from conformal_torch.rules.tracking import Tracker
 
 _RegionT = TypeVar("_RegionT", bound=Region, covariant=True)
 
@@ -248,7 +248,7 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
 
     def _members(self, groups: Array | None, rows: int) -> dict[Group, Any]:
         """Gives a NumPy index of each group's rows."""
-        if groups is None and None in (self._calibration or ()):
+        if groups is None and not self.has_groups:
             return {None: slice(None)}
         return {group: index.numpy() for group, index in self._rows_by_group(groups, rows).items()}
 
@@ -273,21 +273,21 @@ class OnlinePredictor(Predictor[_RegionT], kind="online_predictor"):
                 f"more than {self.memory:,} labels have arrived since these rows were predicted, so theirs may have "
                 "been counted already: leave them out, or calibrate a predictor with a larger memory="
             )
-        missed, misses, trackers = values > tickets["threshold"], 0, dict(self._trackers)
+        missed, trackers = values > tickets["threshold"], dict(self._trackers)
         if score.follows_errors and len(new) <= _LARGEST_PROMPT_BATCH:
             score = score.followed(issued.preds, target)
         elif score.follows_errors:  # So many rows move the score far, and the threshold must suit where they leave it.
             in_turn, score = _scores_in_turn(score, issued.preds, target, issued.features)
             values = in_turn.numpy()
         for group, rows in self._members(issued.groups, len(new)).items():
-            tracker, own = trackers.get(group) or trackers[None], int(np.count_nonzero(missed[rows]))
-            trackers[group], misses = tracker.after(values[rows], own, tickets["seen_in_group"][rows]), misses + own
+            tracker, seen = trackers.get(group) or trackers[None], tickets["seen_in_group"][rows]
+            trackers[group] = tracker.after(values[rows], int(np.count_nonzero(missed[rows])), seen)
         _refuse_too_many(len(trackers) - 1)
         self._trackers, self._moved = trackers, None if score is self.score else score
         self._ledger.add(tickets["key"])
         if ids is not None:
             self._ids.add(keys[new])
-        return Progress(len(new), misses, known - len(new))
+        return Progress(len(new), int(np.count_nonzero(missed)), known - len(new))
 
     def _has_counted(self, tickets: Sequence[str], preds: Array) -> np.ndarray:
         """Marks the tickets whose labels are among the latest that were counted."""

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 import torch
 
+from conformal_torch.core.score import BEYOND_REACH
 from conformal_torch.core.state import State, Storable
 
 # Lengths are in expected misses, and steps in spreads of the latest scores, so they suit any α and any score.
@@ -24,9 +25,6 @@ _FULL_SPEED_DELAY = 50  # In labels. Later ones need smaller steps, or the thres
 _EXCESS_PER_SLOWDOWN, _LARGE_SLOWDOWN = 16, 4
 _LONGEST_WINDOW = 50_000
 _LARGEST_SCORE, _LARGEST_THRESHOLD, _LARGEST_EXPONENT = 1e150, 1e299, 700
-
-BEYOND_REACH = 1e300
-"""No threshold reaches a score from here up, such as that of two labels where sets hold single classes."""
 
 
 @dataclass(eq=False)

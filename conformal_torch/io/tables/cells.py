@@ -54,7 +54,7 @@ def is_unknown(value: object) -> bool:
 
 
 def filled(cells: Sequence[object]) -> int:
-    return len([cell for cell in cells if (cell.strip() if isinstance(cell, str) else cell is not None)])
+    return len(cells) - sum(map(is_blank, cells))
 
 
 def extent(cells: Sequence[object]) -> int:
